@@ -1,0 +1,120 @@
+"""Compiled: carries out a scheduled table, tile by tile."""
+
+from ctypes import c_float
+from typing import Any
+
+from halfcat.cpu.schedule import STAGED_ELEMENTS, schedule
+from halfcat.cpu.state import Block, Job
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import address_of, on_stack, pointer_to
+from halfcat.jit.system import atomic_or, call, ceiling, least, most, quotient
+from halfcat.plan.build import new_axes, simplify
+from halfcat.plan.table import WIDTH_MASK, Form
+
+as_job, new_block, new_scratch = pointer_to(Job), on_stack(Block), on_stack(c_float, STAGED_ELEMENTS)
+
+
+@compiled
+def staged_cast(block: Block, form: Form) -> int:
+    """Cast a block of any layout by way of contiguous scratch, skipped on a side that is contiguous."""
+    step, before, after = new_block(), address_of(new_scratch()), address_of(new_scratch())
+    rows, cols, width, source_width = block.rows, block.cols, block.width, form.element & WIDTH_MASK
+    step.rows, step.cols, step.stream = rows, cols, 0
+    if block.source_col == source_width and block.source_row == cols * source_width:
+        before = block.source
+    else:
+        step.source, step.source_row, step.source_col = block.source, block.source_row, block.source_col
+        step.target, step.target_row, step.target_col = before, cols * source_width, source_width
+        step.width = source_width
+        call(form.gather, step)
+    direct = block.target_col == width and block.target_row == cols * width
+    step.rows, step.cols, step.source, step.target = 1, rows * cols, before, block.target if direct else after
+    flags = call(form.kernel, step)
+    if not direct:
+        step.source, step.source_row, step.source_col = after, cols * width, width
+        step.target, step.target_row, step.target_col = block.target, block.target_row, block.target_col
+        step.rows, step.cols, step.width = rows, cols, width
+        call(form.scatter, step)
+    return flags
+
+
+@compiled
+def copy_tile(address: int, number: int) -> int:
+    """Copy the part of every piece that lies in one tile."""
+    job = as_job(address)
+    table = job.table
+    rank, axis, cut, whole, pieces = table.rank, table.axis, table.cut, table.whole.dims, table.pieces
+    corner, sizes, index, block = new_axes(), new_axes(), new_axes(), new_block()
+    origin = table.address
+    for d in range(rank - 1, -1, -1):
+        outer = quotient(number, ceiling(whole[d].size, job.tile[d])) if number else 0
+        corner[d] = (number - outer * ceiling(whole[d].size, job.tile[d])) * job.tile[d] if number else 0
+        sizes[d], index[d], number = least(job.tile[d], whole[d].size - corner[d]), 0, outer
+        origin += corner[d] * whole[d].stride
+    sizes[rank] = 1
+    low, high, whole_step = corner[axis], corner[axis] + sizes[axis], whole[axis].stride
+    block.width, block.stream = table.whole.element & WIDTH_MASK, job.stream
+
+    first, end = 0, table.count
+    while end - first > 1:  # find the last piece that starts at or before the tile
+        middle = (first + end) >> 1
+        first, end = (middle, end) if pieces[middle].start <= low else (first, middle)
+
+    flags = known = shift = outer = 0
+    for i in range(first, table.count):
+        piece = pieces[i]
+        if piece.start >= high:
+            break
+        form = piece.form
+        dims, rows, cols = form.dims, form.rows, form.cols
+        if address_of(form) != known:
+            known, shift, outer = address_of(form), 0, 0
+            for d in range(rank):
+                if d != axis:
+                    shift += corner[d] * dims[d].stride
+                outer |= d != rows and d != cols and (dims[d].size if d == axis else sizes[d]) > 1
+            target, source = (dims, whole) if cut else (whole, dims)
+            block.target_row, block.target_col = target[rows].stride, target[cols].stride
+            block.source_row, block.source_col = source[rows].stride, source[cols].stride
+        start = most(piece.start, low)
+        in_whole, in_piece = origin + (start - low) * whole_step, shift
+        if job.woven:
+            if cut:
+                block.target_row = address_of(piece)
+            else:
+                block.source_col = address_of(piece)
+        else:
+            sizes[axis] = least(piece.start + piece.extent, high) - start
+            in_piece += piece.address + (start - piece.start) * dims[axis].stride
+        block.rows, block.cols = sizes[rows], sizes[cols]
+        d = 0
+        while d >= 0:
+            block.target, block.source = (in_piece, in_whole) if cut else (in_whole, in_piece)
+            flags |= staged_cast(block, form) if form.gather else call(form.kernel, block)
+            d = rank - 1 if outer else -1
+            while d >= 0:  # count through the axes that the kernel does not loop over
+                if d != rows and d != cols:
+                    step = 1 if index[d] + 1 < sizes[d] else -index[d]
+                    index[d] += step
+                    in_whole, in_piece = in_whole + step * whole[d].stride, in_piece + step * dims[d].stride
+                    if step == 1:
+                        break
+                d -= 1
+        if job.woven:
+            break
+    if flags:
+        atomic_or(job.flags, flags)
+    return 0
+
+
+@compiled
+def prepare(address: int) -> int:
+    """Simplify and schedule a job's table. Returns 0, or the key of a kernel that is not loaded."""
+    job = as_job(address)
+    job.flags[0] = 0
+    simplify(job.table)
+    return schedule(job)
+
+
+def execute_unit() -> list[Any]:
+    return [prepare, copy_tile]

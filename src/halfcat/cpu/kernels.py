@@ -1,0 +1,240 @@
+"""Compiled: the copy kernels. Each takes the address of a ``Block`` and returns the flags of its casts.
+
+Source and target never overlap, so a ragged end is finished by repeating a full step that ends on it.
+No kernel touches a byte outside the span of the elements that it copies, and none writes between them.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from halfcat.cpu import vectors
+from halfcat.cpu.state import LANES, PACKED_SOURCE, PACKED_TARGET, UNWEAVE, WEAVE, Block
+from halfcat.cpu.vectors import integers, load, offset, regroup, shuffle, store
+from halfcat.jit.compiler import compiled
+from halfcat.jit.loader import cpu
+from halfcat.jit.structs import WORD, pointer_to, primitive
+from halfcat.jit.system import least, memcpy
+from halfcat.plan.table import KIND_WIDTHS, PIECE_BYTES
+
+CACHE_LINE = 64
+REGISTER_BYTES = 64 if "+avx512bw" in cpu()[1] else 32 if "+avx2" in cpu()[1] else 16
+#: From this length a run is worth the call and start-up of memcpy.
+LONG_RUN = 2048
+
+as_block = pointer_to(Block)
+
+
+def _mover(nbytes: int, *, stream: bool = False) -> Any:
+    def build(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
+        store(builder, target, load(builder, source, integers(1, nbytes)), stream=stream)
+
+    return primitive(build)
+
+
+move_line, stream_line = _mover(CACHE_LINE), _mover(CACHE_LINE, stream=True)
+
+
+@primitive
+def short_runs(
+    builder: ir.IRBuilder,
+    target: ir.Value,
+    source: ir.Value,
+    count: ir.Value,
+    nbytes: ir.Value,
+    target_step: ir.Value,
+    source_step: ir.Value,
+) -> None:
+    """Runs of 1 to 128 bytes: one move each for a power of two, otherwise two that overlap."""
+    done = builder.append_basic_block()
+    for size in (1, 2, 4, 8, 16, 32, 64):
+        vector, last = integers(1, size), builder.sub(nbytes, WORD(size))
+        for fits, starts in (("==", [WORD(0)]), ("<", [WORD(0), last]))[: 1 if size == 1 else 2]:
+            bound = size if fits == "==" else 2 * size + (size == 64)
+            with builder.if_then(builder.icmp_signed(fits, nbytes, WORD(bound))):
+                with cgutils.for_range(builder, count) as loop:
+                    to = builder.add(target, builder.mul(loop.index, target_step))
+                    start = builder.add(source, builder.mul(loop.index, source_step))
+                    for at in starts:
+                        store(builder, builder.add(to, at), load(builder, builder.add(start, at), vector))
+                builder.branch(done)
+    builder.branch(done)
+    builder.position_at_end(done)
+
+
+@compiled
+def runs(address: int) -> int:
+    """Any block, as runs of bytes: its rows if they are contiguous, otherwise its elements."""
+    block = as_block(address)
+    nbytes, count, repeats = block.width, block.cols, block.rows
+    target_step, source_step = block.target_col, block.source_col
+    target_skip, source_skip = block.target_row, block.source_row
+    if count == 1 or (target_step == nbytes and source_step == nbytes):
+        nbytes, count, repeats = nbytes * count, repeats, 1
+        target_step, source_step = target_skip, source_skip
+        if target_step == nbytes and source_step == nbytes:
+            nbytes, count = nbytes * count, 1
+    elif count < least(repeats, 16):  # keep the long loop inside
+        count, repeats = repeats, count
+        target_step, source_step, target_skip, source_skip = target_skip, source_skip, target_step, source_step
+    if nbytes <= 2 * CACHE_LINE:
+        for i in range(repeats):
+            target, source = block.target + i * target_skip, block.source + i * source_skip
+            short_runs(target, source, count, nbytes, target_step, source_step)
+        return 0
+    last = nbytes - CACHE_LINE
+    for i in range(count):
+        target, source = block.target + i * target_step, block.source + i * source_step
+        if nbytes >= LONG_RUN and not block.stream:
+            memcpy(target, source, nbytes)
+            continue
+        at = -target & CACHE_LINE - 1
+        if at:
+            move_line(target, source)
+        if nbytes >= LONG_RUN:
+            while at <= last:
+                stream_line(target + at, source + at)
+                at += CACHE_LINE
+        while at <= last:
+            move_line(target + at, source + at)
+            at += CACHE_LINE
+        if at < nbytes:
+            move_line(target + last, source + last)
+    return 0
+
+
+def runs_unit() -> list[Any]:
+    return [runs]
+
+
+def _along_rows(step: Any, target_width: int, source_step: int) -> list[Any]:
+    """A kernel for blocks with contiguous target rows, from ``step(lanes)(builder, target, source)``."""
+    many, one = primitive(step(LANES)), primitive(step(1))
+
+    @compiled
+    def kernel(address: int) -> int:
+        block, flags = as_block(address), 0
+        cols = block.cols
+        for row in range(block.rows):
+            target, source = block.target + row * block.target_row, block.source + row * block.source_row
+            if cols < LANES:
+                for col in range(cols):
+                    flags |= one(target + col * target_width, source + col * source_step)
+            else:
+                for col in range(0, cols, LANES):
+                    at = least(col, cols - LANES)
+                    flags |= many(target + at * target_width, source + at * source_step)
+        return flags
+
+    return [kernel]
+
+
+def line_unit(width: int, stride: int) -> list[Any]:
+    """Rows whose source elements lie ``stride`` elements apart: repeated, reversed or every few."""
+
+    def step(lanes: int) -> Any:
+        def build(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
+            low, span = min(0, stride * (lanes - 1)), abs(stride) * (lanes - 1) + 1
+            length = 1 << span.bit_length() - 1  # two loads of this length cover the span exactly
+            head, tail = (
+                load(builder, offset(builder, source, low + start, width), integers(width, length))
+                for start in (0, span - length)
+            )
+            wanted = (i * stride - low for i in range(lanes))
+            picks = (i if i < length else i + 2 * length - span for i in wanted)
+            store(builder, target, shuffle(builder, head, tail, picks))
+
+        return build
+
+    return _along_rows(step, width, stride * width)
+
+
+def convert_unit(source_kind: int, target_kind: int) -> list[Any]:
+    """Contiguous rows of one kind into contiguous rows of another."""
+
+    def step(lanes: int) -> Any:
+        def build(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> ir.Value:
+            raw = load(builder, source, integers(KIND_WIDTHS[source_kind], lanes))
+            result, flags = vectors.cast(builder, raw, source_kind, target_kind)
+            store(builder, target, result)
+            return flags
+
+        return build
+
+    return _along_rows(step, KIND_WIDTHS[target_kind], KIND_WIDTHS[source_kind])
+
+
+def _transposed(builder: ir.IRBuilder, columns: list[ir.Value], width: int) -> list[ir.Value]:
+    """The rows of a matrix, end to end in a few vectors, from a power of two of columns."""
+    total = len(columns) * columns[0].type.count
+    lanes = min(REGISTER_BYTES // width, total // 2)
+    parts = regroup(builder, columns, lanes)
+    zips = [[i // 2 + start + i % 2 * lanes for i in range(lanes)] for start in (0, lanes // 2)]
+    for _ in range(len(columns).bit_length() - 1):  # each riffle moves one bit of the column index
+        pairs = zip(parts[: len(parts) // 2], parts[len(parts) // 2 :], strict=True)
+        parts = [shuffle(builder, a, b, picks) for a, b in pairs for picks in zips]
+    return parts
+
+
+def transpose_unit(family: int, width: int, height: int, breadth: int, packed: int) -> list[Any]:
+    """Blocks with contiguous source columns and target rows, in steps of ``height`` by ``breadth``.
+
+    In a WEAVE each source column is a piece: ``source_col`` is the address of the first one's entry in
+    the table, and ``source`` an offset into each. In an UNWEAVE the same holds for the target rows.
+    """
+
+    def line(builder: ir.IRBuilder, base: ir.Value, step: ir.Value, i: ir.Value, of_pieces: bool) -> Any:
+        if of_pieces:
+            return builder.add(base, load(builder, builder.add(step, builder.mul(i, WORD(PIECE_BYTES))), WORD))
+        return builder.add(base, builder.mul(i, step))
+
+    def step(rows: int, cols: int) -> Any:
+        def build(builder: ir.IRBuilder, *args: ir.Value) -> None:
+            target, target_row, source, source_col, row, col = args
+            target = builder.add(target, builder.mul(col, WORD(width)))
+            source = builder.add(source, builder.mul(row, WORD(width)))
+            sources = [
+                line(builder, source, source_col, offset(builder, col, i, 1), family == WEAVE)
+                for i in range(cols)
+            ]
+            targets = [
+                line(builder, target, target_row, offset(builder, row, i, 1), family == UNWEAVE)
+                for i in range(rows)
+            ]
+            if rows * cols == 1:
+                results = [load(builder, sources[0], integers(width, 1))]
+            elif packed == PACKED_SOURCE:
+                both = load(builder, sources[0], integers(width, rows * cols))
+                results = [shuffle(builder, both, both, range(i, rows * cols, rows)) for i in range(rows)]
+            else:
+                columns = [load(builder, at, integers(width, rows)) for at in sources]
+                if packed == PACKED_TARGET:
+                    both = vectors.concatenate(builder, columns)
+                    picks = (i % cols * rows + i // cols for i in range(rows * cols))
+                    results = [shuffle(builder, both, both, picks)]
+                else:
+                    results = regroup(builder, _transposed(builder, columns, width), cols)
+            for at, result in zip(targets, results, strict=False):
+                store(builder, at, result)
+
+        return primitive(build)
+
+    many, one = step(height, breadth), step(1, 1)
+
+    @compiled
+    def kernel(address: int) -> int:
+        block = as_block(address)
+        rows, cols, target, source = block.rows, block.cols, block.target, block.source
+        target_row, source_col = block.target_row, block.source_col
+        if rows < height or cols < breadth:
+            for row in range(rows):
+                for col in range(cols):
+                    one(target, target_row, source, source_col, row, col)
+        else:
+            for row in range(0, rows, height):
+                for col in range(0, cols, breadth):
+                    many(target, target_row, source, source_col, least(row, rows - height), least(col, cols - breadth))
+        return 0
+
+    return [kernel]

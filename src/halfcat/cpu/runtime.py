@@ -1,0 +1,166 @@
+"""Loads the compiled CPU code on first use, and decides its threads and how much memory it keeps."""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from halfcat import settings
+from halfcat.cpu import state
+
+#: The recycled memory's share of what the process may use, unless the user sets a bound.
+CACHE_SHARE = 16
+
+kernels, team, pool = state.Kernels(), state.Team(), state.Pool()
+#: The addresses of the core's C functions, by name. Empty until ``start``.
+core: dict[str, int] = {}
+
+_cores = 1
+_forked = False
+_torch_parallel_for = 0
+
+
+def _usable_memory() -> int:
+    import resource
+
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limit for limit in limits if limit > 0)
+
+
+def _usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return max(min(cores, int(asked)), 1) if asked.isdecimal() else cores
+
+
+def _follow_settings() -> None:
+    global _cores
+    _cores = _usable_cores()
+    limit = settings.current.cache_bytes
+    pool.limit = _usable_memory() // CACHE_SHARE if limit == settings.AUTOMATIC else limit
+    _trim(pool.limit)
+
+
+def _trim(limit: int) -> None:
+    ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(core["trim"])(limit)
+
+
+def empty_cache() -> None:
+    """Give the memory that is kept for reuse back to the operating system. Live results are untouched."""
+    if core:
+        _trim(-1)
+
+
+def _after_fork() -> None:
+    global _forked, _torch_parallel_for
+    _forked, _torch_parallel_for = True, 0
+    team.workers = team.busy[0] = team.seats[0] = 0
+    empty_cache()  # the blocks are the parent's too, and each would be copied when written
+    pool.held[0] = 0
+
+
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def thread_limit() -> int:
+    """The most threads that a call may use now."""
+    if settings.current.threads != settings.AUTOMATIC:
+        return settings.current.threads
+    if _forked:  # a forked child is usually one of many workers
+        return 1
+    return min(_cores, sys.modules["torch"].get_num_threads()) if _torch_is_ready() else _cores
+
+
+def _torch_is_ready() -> bool:
+    return hasattr(sys.modules.get("torch"), "get_num_threads")
+
+
+def share_torch_threads(parallel_for: int) -> None:
+    """Run on torch's threads from now on: they spin after each of its operations, and would crowd ours.
+
+    Not in a child process, where torch's OpenMP team hangs if it was inherited through a fork.
+    """
+    global _torch_parallel_for
+    multiprocessing = sys.modules.get("multiprocessing")
+    if not _forked and not (multiprocessing and multiprocessing.parent_process()):
+        _torch_parallel_for = parallel_for
+
+
+def hire(wanted: int) -> int:
+    """Called by compiled code: choose the team for a call, and return how many threads it may use."""
+    threads = min(wanted, thread_limit())
+    if _torch_parallel_for and threads <= sys.modules["torch"].get_num_threads():
+        team.parallel_for = _torch_parallel_for
+        return threads
+    if team.workers < threads - 1:
+        _start_workers(threads - 1)
+    team.parallel_for = core["parallel_for"]
+    return threads
+
+
+def _start_workers(count: int) -> None:
+    from halfcat.jit import loader
+
+    def api(name: str, *argtypes: type) -> Any:
+        return ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *argtypes)((name, ctypes.pythonapi))
+
+    word = ctypes.c_ssize_t
+    with loader.lock:
+        for worker in range(team.workers, count):
+            team.alarms[worker], team.asleep[worker] = api("PyThread_allocate_lock")(), 0
+            api("PyThread_acquire_lock", word, word)(team.alarms[worker], 0)
+            # A thread that fails to start leaves its seat to the others.
+            api("PyThread_start_new_thread", word, word)(core["serve"], worker)
+            team.workers = worker + 1
+
+
+def start() -> None:
+    """Load the core and publish each of its functions as ``halfcat_<name>``."""
+    from halfcat.jit import loader
+
+    with loader.lock:
+        if core:
+            return
+        shared = {"kernels": kernels, "team": team, "pool": pool, "settings": settings.current}
+        for name, struct in shared.items():
+            loader.publish(f"halfcat_{name}", struct)
+        loader.publish_object("halfcat_hire", hire)
+        functions = {}
+        for name in ("pool", "threads", "execute"):
+            functions |= loader.load(f"halfcat.cpu.{name}", f"{name}_unit")
+        for name, address in functions.items():
+            loader.publish(f"halfcat_{name}", address)
+        team.take_tasks, kernels.copy_tile = functions["take_tasks"], functions["copy_tile"]
+        load_kernel(state.RUNS)
+        core.update(functions)
+        settings.listeners.append(_follow_settings)
+        _follow_settings()
+
+
+def _unit_of(key: int) -> tuple[Any, ...]:
+    family = key & state.FAMILY_MASK
+    first, second, third, fourth = (key // place % 256 for place in state.PARAMETERS)
+    if family == state.RUNS:
+        return ("runs_unit",)
+    if family == state.LINE:
+        return ("line_unit", first, second - state.STEP_BIAS)
+    if family == state.CONVERT:
+        return ("convert_unit", first, second)
+    return ("transpose_unit", family, first, second, third, fourth)
+
+
+def load_kernel(key: int) -> None:
+    from halfcat.jit import loader
+
+    with loader.lock:
+        if key not in kernels.keys[: kernels.count]:
+            (address,) = loader.load("halfcat.cpu.kernels", *_unit_of(key)).values()
+            kernels.keys[kernels.count], kernels.addresses[kernels.count] = key, address
+            kernels.count += 1

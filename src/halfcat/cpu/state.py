@@ -1,0 +1,88 @@
+"""The structs and keys that Python and the compiled CPU code share."""
+
+from ctypes import POINTER, Structure, c_int64
+
+from halfcat.plan.table import AXES, Table, words
+from halfcat.plan.verdicts import KERNEL
+
+MAX_THREADS = 256
+MAX_KERNELS = 2048  # more than there are keys
+#: Freed blocks that are remembered. One that goes unused while this many others are freed is released.
+POOL_SLOTS = 256
+#: Smaller results come from the host's allocator, which reuses them without system calls.
+POOLED_BYTES = 512 * 1024
+#: From this size malloc maps fresh pages every time, so huge pages gain even with recycling off.
+MAPPED_BYTES = 32 * 1024 * 1024
+
+Atomic = c_int64 * 1
+
+# A kernel's key is its family and four parameters, a byte each.
+RUNS, LINE, CONVERT, TRANSPOSE, WEAVE, UNWEAVE = (KERNEL * family for family in range(1, 7))
+FAMILY_MASK = KERNEL * 0xFF
+FIRST, SECOND, THIRD, FOURTH = PARAMETERS = [KERNEL << 8 * i for i in range(1, 5)]
+#: A LINE's key holds its step plus this, to keep the byte positive.
+STEP_BIAS = 1
+# The side of a transposition whose short rows touch, so that it is read or written as one stream.
+PACKED_NEITHER, PACKED_SOURCE, PACKED_TARGET = range(3)
+
+#: Elements that LINE and CONVERT handle in one step.
+LANES = 32
+
+# What a cast met, numbered as NumPy numbers its floating-point errors.
+OVERFLOW, UNDERFLOW = 2, 4
+
+
+class Block(Structure):
+    """One call of a kernel: ``rows`` by ``cols`` elements of ``width`` bytes, steps in bytes."""
+
+    _fields_ = words(
+        *("target", "target_row", "target_col", "source", "source_row", "source_col"),
+        *("rows", "cols", "width", "stream"),
+    )
+
+
+class Job(Structure):
+    """A table cut into tiles, which are boxes of the whole and the unit of work for a thread."""
+
+    _fields_ = (
+        ("table", POINTER(Table)),
+        *words("tiles", "threads", "bytes"),
+        *words("woven"),  # one kernel call spans many pieces
+        *words("stream"),  # long runs bypass the cache
+        ("flags", Atomic),
+        ("tile", c_int64 * AXES),
+    )
+
+
+class Kernels(Structure):
+    _fields_ = (
+        *words("count", "copy_tile"),
+        ("keys", c_int64 * MAX_KERNELS),
+        ("addresses", c_int64 * MAX_KERNELS),
+    )
+
+
+class Team(Structure):
+    """halfcat's own worker threads, and the addresses that parallel work goes through."""
+
+    _fields_ = (
+        *words("parallel_for", "take_tasks"),
+        ("busy", Atomic),
+        ("seats", Atomic),
+        ("done", Atomic),
+        *words("function", "context", "workers"),
+        ("asleep", c_int64 * MAX_THREADS),
+        ("alarms", c_int64 * MAX_THREADS),
+    )
+
+
+class Pool(Structure):
+    """A ring of freed blocks. A block belongs to whoever swaps it out of its slot, so there is no lock."""
+
+    _fields_ = (
+        *words("limit"),
+        ("held", Atomic),
+        ("next", Atomic),
+        ("blocks", c_int64 * POOL_SLOTS),
+        ("sizes", c_int64 * POOL_SLOTS),
+    )

@@ -1,0 +1,135 @@
+"""Compiled: the one gate for parallel work, and halfcat's own workers.
+
+Work runs through a ``parallel_for(begin, end, grain, function, context)``: torch's or the one here
+(``runtime.hire`` chooses). Each thread starts on its own share of the tasks and then takes from the
+others' shares, so a thread that wakes late or not at all costs only its help.
+"""
+
+from ctypes import Structure, c_int64
+from typing import Any
+
+from halfcat.cpu.state import MAX_THREADS, Atomic, Team
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import address_of, on_stack, pointer_to
+from halfcat.jit.system import (
+    acquire_gil,
+    atomic_add,
+    atomic_load,
+    atomic_swap,
+    box,
+    call,
+    call_with,
+    compare_and_swap,
+    decref,
+    extern,
+    fence,
+    least,
+    quotient,
+    release_gil,
+    symbol,
+    unbox,
+)
+from halfcat.plan.table import words
+
+#: Yields before an idle worker sleeps, about a millisecond. Trades idle CPU time against a 50 µs wake-up.
+PATIENCE = 4000
+
+
+class Share(Structure):
+    """One thread's tasks, on cache lines of their own."""
+
+    _fields_ = (("next", Atomic), *words("end"), ("padding", c_int64 * 14))
+
+
+class Tasks(Structure):
+    _fields_ = (*words("function", "context", "threads"), ("padding", c_int64 * 13), ("shares", Share * MAX_THREADS))
+
+
+the_team, hire = symbol("halfcat_team", Team), symbol("halfcat_hire")
+new_tasks, as_tasks = on_stack(Tasks), pointer_to(Tasks)
+wait, wake, step_aside = extern("PyThread_acquire_lock"), extern("PyThread_release_lock"), extern("sched_yield")
+
+
+@compiled
+def serve(worker: int) -> int:
+    """The life of a worker. It has no Python state and ends with the process."""
+    team, idle = the_team(), 0
+    while worker >= 0:
+        seat = atomic_load(team.seats)
+        if seat and compare_and_swap(team.seats, seat, seat - 1):
+            call(team.function, seat, seat + 1, team.context)
+            atomic_add(team.done, 1)
+            idle = 0
+        elif idle < PATIENCE:
+            step_aside()
+            idle += 1
+        else:
+            atomic_swap(address_of(team.asleep) + 8 * worker, 1)
+            wait(team.alarms[worker], 1)
+            idle = 0
+    return 0
+
+
+@compiled
+def parallel_for(begin: int, end: int, grain: int, function: int, context: int) -> int:
+    """Offer seats 1 to ``end - 1`` to the workers and take seat 0; alone, if another call has the team."""
+    team = the_team()
+    if not compare_and_swap(team.busy, 0, 1):
+        return call(function, 0, 1, context)
+    team.function, team.context, team.done[0] = function, context, 0
+    atomic_swap(team.seats, end - 1)
+    for worker in range(least(end - 1, team.workers)):
+        if atomic_swap(address_of(team.asleep) + 8 * worker, 0):
+            wake(team.alarms[worker])
+    call(function, 0, 1, context)
+    taken = end - 1 - atomic_swap(team.seats, 0)
+    while atomic_load(team.done) < taken:
+        step_aside()
+    return atomic_swap(team.busy, 0)
+
+
+@compiled
+def take_tasks(seat: int, end: int, address: int) -> int:
+    tasks = as_tasks(address)
+    for k in range(tasks.threads):
+        share = tasks.shares[(seat + k) % tasks.threads]
+        task = atomic_add(share.next, 1)
+        while task < share.end:
+            call(tasks.function, tasks.context, task)
+            task = atomic_add(share.next, 1)
+    fence()
+    return 0
+
+
+@compiled
+def run_tasks(function: int, context: int, count: int, wanted: int) -> int:
+    """Call ``function(context, task)`` for each task below ``count``, on at most ``wanted`` threads.
+
+    The caller holds the GIL, which is released meanwhile. Nonzero, with a Python exception set and no
+    task run, on failure.
+    """
+    team, tasks, threads = the_team(), new_tasks(), 1
+    if least(wanted, count) > 1:
+        request = box(least(least(wanted, count), MAX_THREADS))
+        answer = call_with(hire(), request)
+        decref(request)
+        if answer == 0:
+            return 1
+        threads = unbox(answer)
+        decref(answer)
+    tasks.function, tasks.context, tasks.threads = function, context, threads
+    for k in range(threads):
+        share = tasks.shares[k]
+        share.next[0], share.end = quotient(count * k, threads), quotient(count * (k + 1), threads)
+    chosen = team.parallel_for
+    state = release_gil()
+    if threads > 1:
+        call(chosen, 0, threads, 1, team.take_tasks, tasks)
+    else:
+        call(team.take_tasks, 0, 1, tasks)
+    acquire_gil(state)
+    return 0
+
+
+def threads_unit() -> list[Any]:
+    return [serve, parallel_for, take_tasks, run_tasks]

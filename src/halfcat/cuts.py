@@ -1,0 +1,66 @@
+"""``split``, ``chunk`` and ``unstack``: joins run backwards."""
+
+from collections.abc import Sequence
+from operator import index
+from typing import Any
+
+import numpy as np
+
+from halfcat.hosts import BY_TYPE, host_of
+from halfcat.hosts.base import Host
+from halfcat.joins import UNSET, Array, either_name
+from halfcat.plan.shapes import checked_axis, checked_sizes, chunk_sizes, split_sizes
+from halfcat.plan.verdicts import CAT, STACK
+
+
+def _located(x: Any, dim: int, axis: int) -> tuple[Any, Host, int, int]:
+    """The input as an array, its host, the axis counted from the front, and the size on it."""
+    host = BY_TYPE.get(type(x))
+    if host is None:
+        host, x = host_of(x), x if hasattr(x, "shape") else np.asarray(x)
+    shape = x.shape
+    dim = checked_axis(dim if axis is UNSET else either_name(dim, axis), len(shape), "the input")
+    return x, host, dim, shape[dim]
+
+
+def split(
+    x: Array,
+    sizes: int | Sequence[int],
+    dim: int = 0,
+    *,
+    out: Sequence[Array] | None = None,
+    axis: int = UNSET,
+) -> tuple[Array, ...]:
+    """Cut ``x`` into contiguous copies: of length ``sizes`` and a shorter last one, or of the listed lengths.
+
+    These are ``torch.split``'s rules for both hosts; ``np.split`` takes a count or cut points instead.
+
+    >>> hc.split(np.arange(5), [2, 3])
+    (array([0, 1]), array([2, 3, 4]))
+    """
+    x, host, dim, extent = _located(x, dim, axis)
+    lengths: Any = sizes.tolist() if hasattr(sizes, "tolist") else sizes
+    listed = hasattr(lengths, "__iter__")
+    return host.cut(x, dim, CAT, checked_sizes(lengths, extent) if listed else split_sizes(extent, index(lengths)), out)
+
+
+def chunk(x: Array, chunks: int, dim: int = 0, *, axis: int = UNSET) -> tuple[Array, ...]:
+    """Cut ``x`` into at most ``chunks`` contiguous copies, of the sizes that ``torch.chunk`` gives.
+
+    >>> hc.chunk(np.arange(6), 4)
+    (array([0, 1]), array([2, 3]), array([4, 5]))
+    """
+    x, host, dim, extent = _located(x, dim, axis)
+    return host.cut(x, dim, CAT, chunk_sizes(extent, index(chunks)), None)
+
+
+def unstack(
+    x: Array, dim: int = 0, *, out: Sequence[Array] | None = None, axis: int = UNSET
+) -> tuple[Array, ...]:
+    """Contiguous copies of the slices of ``x`` along ``dim``, without that axis. It undoes ``stack``.
+
+    >>> hc.unstack(np.array([[1, 3], [2, 4]]), dim=-1)
+    (array([1, 2]), array([3, 4]))
+    """
+    x, host, dim, extent = _located(x, dim, axis)
+    return host.cut(x, dim, STACK, (1,) * extent, out)

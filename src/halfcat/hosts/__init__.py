@@ -1,0 +1,40 @@
+"""Finds the host that an array belongs to, without importing one that the program has not."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from halfcat.hosts.base import Host
+from halfcat.hosts.numpy.host import NUMPY
+from halfcat.plan.shapes import joined_shape
+
+#: The plain array types that have been met, for callers that cannot afford a call.
+BY_TYPE: dict[type, Host] = {np.ndarray: NUMPY}
+
+
+def is_tensor(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def host_of(array: object) -> Host:
+    """torch for a tensor. NumPy for all else, since it converts lists and dispatches on duck arrays."""
+    if not is_tensor(array):
+        return NUMPY
+    from halfcat.hosts.torch.host import TORCH
+
+    if type(array) in TORCH.plain_types and not TORCH.is_traced():
+        BY_TYPE[type(array)] = TORCH
+    return TORCH
+
+
+def inputs_of(arrays: Iterable[Any]) -> tuple[Sequence[Any], Host]:
+    """The inputs of a join as a sequence, and the host of the first."""
+    if is_tensor(arrays) or isinstance(arrays, str | dict | set) or not isinstance(arrays, Iterable):
+        raise TypeError(f"the inputs must be a sequence of arrays or tensors, not a {type(arrays).__name__}")
+    inputs = arrays if isinstance(arrays, list | tuple) else list(arrays)
+    if not inputs:
+        joined_shape([], 0, stack=False)
+    return inputs, host_of(inputs[0])

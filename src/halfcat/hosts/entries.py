@@ -1,0 +1,227 @@
+"""Compiled: the two builtins through which every join and cut runs, written once for both hosts.
+
+They hold the GIL except while copying much, and return a result or a verdict. A host supplies:
+
+- ``blocked()``: a verdict on the thread's state;
+- ``describe(object, view, mode)``: a verdict, having filled in the view;
+- ``arrange(table, stack, order)``: the result's axes, outermost first;
+- ``create(element, rank, sizes, strides, pooled_bytes)``: a new array or 0; strides in elements;
+- ``finish(written, flags)``: nonzero if it raised. ``written`` is the caller's ``out``, or 0.
+"""
+
+from typing import Any
+
+from halfcat.cpu.schedule import the_kernels
+from halfcat.cpu.state import MAPPED_BYTES, POOLED_BYTES, Job, Pool
+from halfcat.hosts.elements import Elements
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import address_of, on_stack, words_at
+from halfcat.jit.system import (
+    as_object,
+    as_tuple,
+    box,
+    call,
+    clear_error,
+    decref,
+    dict_item,
+    extern,
+    free,
+    incref,
+    int_type,
+    most,
+    new_tuple,
+    none,
+    symbol,
+    to_tuple,
+    unbox,
+)
+from halfcat.plan.build import as_form, collector, new_axes, new_view, overlaps
+from halfcat.plan.table import KIND_MASK, KIND_SHIFT, MAX_RANK, WIDTH_MASK, Table
+from halfcat.plan.verdicts import (
+    ACCEPTED,
+    CAST,
+    CUT,
+    DETACHED,
+    DRY,
+    ELEMENT,
+    FAILED,
+    FRESH,
+    INPUT_BYTES,
+    NO_MEMORY,
+    OUT,
+    OVERLAP,
+    STACK,
+    TINY,
+    TINY_BYTES,
+    UNSEEN,
+)
+from halfcat.settings import Settings
+
+#: Smaller copies keep the GIL: they end sooner than another thread could take it.
+BRIEF_BYTES = 128 * 1024
+
+new_table, new_job = on_stack(Table), on_stack(Job)
+the_pool, the_settings = symbol("halfcat_pool", Pool), symbol("halfcat_settings", Settings)
+prepare, run_tasks, trim = extern("halfcat_prepare"), extern("halfcat_run_tasks"), extern("halfcat_trim")
+error_is_set, bytes_of = extern("PyErr_Occurred"), extern("PyBytes_FromStringAndSize")
+
+
+@compiled
+def pooled_bytes(nbytes: int) -> int:
+    """``nbytes`` if a result of that size should take its memory from the pool, otherwise 0."""
+    return nbytes if POOLED_BYTES <= nbytes <= the_pool().limit or nbytes >= MAPPED_BYTES else 0
+
+
+def entries(name: str, blocked: Any, describe: Any, arrange: Any, create: Any, finish: Any) -> list[Any]:
+    the_elements = symbol(f"halfcat_{name}_elements", Elements)
+    by_dtype = symbol(f"halfcat_{name}_by_dtype")
+    collect = collector(describe)
+
+    @compiled
+    def adopt(table: Table, given: int, mode: int) -> int:
+        """Make an existing array the whole."""
+        view, whole = new_view(), table.whole.dims
+        verdict = describe(given, view, (mode ^ CUT) & (CUT | DETACHED))
+        if verdict != ACCEPTED or view.rank != table.rank:
+            return verdict if mode & CUT and verdict else OUT
+        for d in range(view.rank):
+            if view.sizes[d] != whole[d].size:
+                return OUT
+            whole[d].stride = view.strides[d] * view.unit * (view.sizes[d] != 1)
+        table.address, table.whole.element = view.address, view.element
+        return OVERLAP if not mode & FRESH and overlaps(table) else ACCEPTED
+
+    @compiled
+    def carry_out(table: Table, arrays: Any, dim: int, mode: int, dtype: int, given: int, result: Any) -> int:
+        verdict = collect(table, arrays, dim, mode)
+        if verdict != ACCEPTED:
+            return verdict
+        element, rank, elements = table.element, table.rank, the_elements()
+        if given != none():
+            verdict = adopt(table, given, mode) if dtype == none() else OUT
+            if verdict != ACCEPTED:
+                return verdict
+            element = table.whole.element
+        elif dtype != none():
+            code = dict_item(by_dtype(), dtype)
+            if code == 0:
+                return ELEMENT
+            element = unbox(code)
+        elif element == 0:
+            element = elements.promoted[table.kinds]
+        refused = table.kinds & ~elements.accepted[element >> KIND_SHIFT & KIND_MASK]
+        if element == 0 or (element != table.element and (refused or mode & CUT)):
+            return CAST
+
+        order, sizes, strides, job, count = new_axes(), new_axes(), new_axes(), new_job(), 1
+        if given == none():
+            arrange(table, mode & STACK, order)
+            table.whole.element = element
+            for k in range(rank - 1, -1, -1):
+                d = order[k]
+                sizes[d], strides[d] = table.whole.dims[d].size, count
+                table.whole.dims[d].stride = count * (element & WIDTH_MASK)
+                count *= sizes[d]
+        job.table = table
+        missing = prepare(job)
+        if missing:
+            tiny = job.bytes + table.count * INPUT_BYTES < TINY_BYTES
+            return TINY if tiny and the_settings().delegate else missing
+        if mode & DRY:
+            result[0] = report(job)
+            return ACCEPTED
+
+        if given == none():
+            result[0] = create(element, rank, sizes, strides, pooled_bytes(job.bytes))
+            if result[0] == 0:
+                return NO_MEMORY
+            view = new_view()
+            describe(result[0], view, 0)
+            table.address = view.address
+        else:
+            incref(given)
+            result[0] = given
+        copy_tile = the_kernels().copy_tile
+        if job.bytes < BRIEF_BYTES and job.threads == 1:
+            for tile in range(job.tiles):
+                call(copy_tile, job, tile)
+        elif run_tasks(copy_tile, job, job.tiles, job.threads):
+            return FAILED
+        written = 0 if mode & FRESH or given == none() else address_of(arrays) if mode & CUT else given
+        return FAILED if finish(written, job.flags[0]) else ACCEPTED
+
+    @compiled
+    def copy(module: int, arguments: int, count: int) -> int:
+        """``copy(pieces, dim, mode, dtype, whole)``: the whole, which a join allocates if it is None."""
+        args, table, result = words_at(arguments), new_table(), new_axes()
+        mode = unbox(args[2])
+        verdict = ACCEPTED if mode & FRESH else blocked()
+        if verdict == ACCEPTED and as_object(args[1]).type != int_type():
+            verdict = UNSEEN
+        table.pieces = result[0] = 0
+        if verdict == ACCEPTED:
+            dim = unbox(args[1])
+            # The tuple keeps the pieces alive, whatever other threads do to the caller's list.
+            pieces = 0 if dim == -1 and error_is_set() else to_tuple(args[0])
+            if pieces == 0:
+                clear_error()
+                return box(UNSEEN)
+            verdict = carry_out(table, as_tuple(pieces), dim, mode, args[3], args[4], result)
+            free(table.pieces)
+            decref(pieces)
+        if verdict == ACCEPTED:
+            return result[0]
+        decref(result[0])
+        if verdict == NO_MEMORY:
+            clear_error()
+            trim(0)
+        return 0 if verdict == FAILED else box(verdict)
+
+    @compiled
+    def blanks(module: int, arguments: int, count: int) -> int:
+        """``blanks(whole, axis, mode, extents)``: a tuple of new row-major pieces. The extents must fit."""
+        args, view, sizes, strides = words_at(arguments), new_view(), new_axes(), new_axes()
+        axis, mode, extents = unbox(args[1]), unbox(args[2]), as_tuple(args[3])
+        verdict = blocked()
+        if verdict == ACCEPTED:
+            verdict = describe(args[0], view, mode & DETACHED)
+        if verdict != ACCEPTED or view.rank > MAX_RANK:
+            return 0 if verdict == FAILED else box(most(verdict, UNSEEN))
+        drop = mode & STACK
+        rank = view.rank - drop
+        for d in range(rank):
+            sizes[d] = view.sizes[d + (drop & (d >= axis))]
+        pieces = new_tuple(extents.size)
+        for i in range(extents.size if pieces else 0):
+            if not drop:
+                sizes[axis] = unbox(extents.items[i])
+            step, nbytes = 1, view.element & WIDTH_MASK
+            for d in range(rank - 1, -1, -1):
+                strides[d] = step
+                step, nbytes = step * most(sizes[d], 1), nbytes * sizes[d]
+            piece = create(view.element, rank, sizes, strides, pooled_bytes(nbytes))
+            if piece == 0:
+                clear_error()
+                decref(pieces)
+                trim(0)
+                return box(NO_MEMORY)
+            as_tuple(pieces).items[i] = piece
+        return pieces
+
+    return [copy, blanks]
+
+
+@compiled
+def report(job: Job) -> int:
+    """A bytes object of words, in the order of ``Report``'s fields."""
+    table, facts, kernels = job.table, new_axes(), the_kernels()
+    families, at = 0, table.forms
+    while at < table.forms_end:
+        form = as_form(at)
+        for i in range(kernels.count):
+            if kernels.addresses[i] == form.kernel or kernels.addresses[i] == form.gather:
+                families |= 1 << (kernels.keys[i] >> 8 & 0xFF)
+        at += table.form_bytes
+    facts[0], facts[1], facts[2], facts[3] = families, job.bytes, job.tiles, job.threads
+    facts[4] = pooled_bytes(job.bytes)
+    return bytes_of(facts, 5 * 8)

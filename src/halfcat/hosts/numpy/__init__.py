@@ -1,0 +1,1 @@
+"""NumPy as a host: the Python half in ``host``, the compiled half in ``native``."""

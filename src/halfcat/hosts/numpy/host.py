@@ -1,0 +1,155 @@
+"""NumPy's dtypes and rules, and the work that NumPy does itself."""
+
+import ctypes
+import sys
+from typing import Any
+
+import numpy as np
+
+from halfcat import settings
+from halfcat.cpu import runtime
+from halfcat.hosts.base import Arrays, Host
+from halfcat.plan.shapes import Shape, is_skipped, joined_shape
+from halfcat.plan.table import element_code
+from halfcat.plan.verdicts import INPUT_BYTES, STACK, TINY, TINY_BYTES, UNSEEN
+
+# Positions in the tables of NumPy's C API, which are fixed for NumPy 2.
+_ARRAY_API = {"PyArray_DescrFromType": 45, "PyArray_NewFromDescr": 94, "PyDataMem_SetHandler": 304}
+_UFUNC_API = {"PyUFunc_GiveFloatingpointErrors": 46}
+_ndarray, _settings, _modules = np.ndarray, settings.current, sys.modules
+
+
+class _MemoryHandler(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char * 127),
+        ("version", ctypes.c_uint8),
+        ("context", ctypes.c_void_p),
+        ("functions", ctypes.c_void_p * 4),
+    )
+
+
+def _python_api(name: str, *signature: Any) -> Any:
+    return ctypes.PYFUNCTYPE(*signature)((name, ctypes.pythonapi))
+
+
+class NumPyHost(Host):
+    name = "numpy"
+    plain_joins = (np.concatenate, np.stack)
+
+    def is_traced(self) -> bool:
+        return "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling()
+
+    def copy_when_cold(self, arrays: Arrays, *arguments: Any) -> Any:
+        work = 0
+        for array in arrays:
+            if type(array) is not _ndarray and type(array) is not np.memmap:
+                return UNSEEN
+            work += array.nbytes + INPUT_BYTES
+        if work < TINY_BYTES and _settings.delegate:
+            return TINY
+        self.load()
+        return self.copy(arrays, *arguments)
+
+    def link(self) -> tuple[Any, ...]:
+        from halfcat.jit import loader
+
+        module = np._core._multiarray_umath  # type: ignore[attr-defined]
+        open_capsule = _python_api(
+            "PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p
+        )
+        for capsule, positions in ((module._ARRAY_API, _ARRAY_API), (module._UFUNC_API, _UFUNC_API)):
+            for name, position in positions.items():
+                loader.publish(f"halfcat_{name}", open_capsule(capsule, None)[position])
+
+        runtime.start()
+        functions = tuple(runtime.core[f"handler_{name}"] for name in ("malloc", "calloc", "realloc", "free"))
+        handler = loader.keep_forever(_MemoryHandler(b"halfcat", 1, None, functions))
+        new_capsule = _python_api(
+            "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+        )
+        capsule = new_capsule(ctypes.addressof(handler), loader.keep_forever(b"mem_handler"), None)
+        for name, value in {"handler": capsule, "ndarray": np.ndarray, "memmap": np.memmap}.items():
+            loader.publish_object(f"halfcat_numpy_{name}", value)
+        loader.publish("halfcat_numpy_cast_name", ctypes.create_string_buffer(b"cast"))
+        return ()
+
+    def element_codes(self) -> dict[Any, int]:
+        import ml_dtypes
+
+        added = (value for value in vars(ml_dtypes).values() if isinstance(value, type))
+        scalars = [*("?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"])]
+        codes: dict[Any, int] = {}
+        for dtype in map(np.dtype, [*scalars, *(kind for kind in added if issubclass(kind, np.generic))]):
+            code = element_code(dtype.name, dtype.itemsize, dtype.num)
+            for spelling in (dtype, dtype.type, dtype.name):
+                codes.setdefault(spelling, code)
+        return codes
+
+    def promote(self, first: Any, second: Any) -> Any:
+        try:
+            return None if first is None else np.promote_types(first, second)
+        except TypeError:
+            return None
+
+    def can_cast(self, source: Any, target: Any) -> bool:
+        return np.can_cast(source, target, "same_kind")
+
+    def shapes(self, arrays: Arrays, label: str = "input") -> list[Shape]:
+        self._refuse_tensors(arrays, label)
+        if label == "out":
+            for array in arrays:
+                if not hasattr(array, "dtype"):
+                    raise TypeError(f"out must be an array, not a {type(array).__name__}")
+        return [array.shape if type(array) is _ndarray else np.shape(array) for array in arrays]
+
+    def _refuse_tensors(self, arrays: Arrays, label: str) -> None:
+        tensor = getattr(_modules.get("torch"), "Tensor", ())
+        if any(issubclass(kind, tensor) for kind in set(map(type, arrays))):
+            i = next(i for i, array in enumerate(arrays) if isinstance(array, tensor))
+            raise TypeError(f"{label} {i} is a torch tensor, but the first input is not: hosts cannot be mixed")
+
+    def may_overlap(self, first: Arrays, second: Arrays) -> bool:
+        pairs = ((a, b) for b in second if isinstance(b, _ndarray) for a in first if isinstance(a, _ndarray))
+        return any(np.may_share_memory(a, b) for a, b in pairs)
+
+    def is_resized(self, out: Any) -> bool:
+        return False
+
+    def join_itself(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> Any:
+        self._refuse_tensors(arrays, "input")
+        keywords = {"out": out} if out is not None else {"dtype": dtype} if dtype is not None else {}
+        if "numpy.ma" in _modules and out is None and any(map(np.ma.isMaskedArray, arrays)):
+            # NumPy's plain joins drop the masks.
+            masks = self.join_itself([np.ma.getmaskarray(array) for array in arrays], dim, mode, None, None)
+            data = self.join_itself([np.ma.getdata(array) for array in arrays], dim, mode, dtype, None)
+            return np.ma.MaskedArray(data, masks)
+        try:
+            return self.plain_joins[mode](arrays, axis=dim, **keywords)
+        except ValueError:
+            shapes = self.shapes(arrays)
+            kept = [a for a, shape in zip(arrays, shapes, strict=True) if not is_skipped(shape, len(shape))]
+            if mode & STACK or len(kept) in (0, len(arrays)):
+                raise
+        joined_shape(shapes, dim, stack=False)
+        if not keywords:
+            keywords = {"dtype": np.result_type(*(getattr(array, "dtype", None) or np.asarray(array) for array in arrays))}
+        return np.concatenate(kept, axis=dim, **keywords)
+
+    def cut_itself(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
+        before, start, pieces = (slice(None),) * axis, 0, []
+        for extent in extents:
+            part = start if mode & STACK else slice(start, start + extent)
+            piece = whole[(*before, part, ...)]
+            pieces.append(np.array(piece, order="C") if type(piece) is np.memmap else piece.copy())
+            start += extent
+        return tuple(pieces)
+
+    def assign(self, targets: Arrays, sources: Arrays) -> None:
+        for i, target in enumerate(targets):
+            if isinstance(target, _ndarray) and not target.flags.writeable:
+                raise ValueError(f"out {i} is read-only")
+        for target, source in zip(targets, sources, strict=True):
+            target[...] = source
+
+
+NUMPY = NumPyHost()

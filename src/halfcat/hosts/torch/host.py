@@ -1,0 +1,170 @@
+"""torch's dtypes and rules, and the work that torch does itself."""
+
+import ctypes
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from halfcat import settings
+from halfcat.cpu import runtime
+from halfcat.hosts.base import Arrays, Host
+from halfcat.hosts.torch import layout
+from halfcat.hosts.torch.autograd import Cut, Joined
+from halfcat.plan.shapes import Shape
+from halfcat.plan.table import element_code
+from halfcat.plan.verdicts import DETACHED, GRADIENT, INPUT_BYTES, MODE, STACK, TINY, TINY_BYTES, UNSEEN
+
+#: A Python autograd function costs about what copying this many bytes saves, and this many more an input.
+RECORDED_BYTES, RECORDED_INPUT_BYTES = 2 * 1024 * 1024, 64 * 1024
+
+# While any of these is true, torch has to see the call.
+_MODE_TESTS = (
+    torch._C._is_torch_function_mode_enabled,
+    torch._C._len_torch_dispatch_stack,
+    torch._C._are_functorch_transforms_active,
+    torch._C._is_tracing,
+    torch._C._is_any_autocast_enabled,
+)
+_DTYPES = (
+    *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
+    *("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
+)
+_settings = settings.current
+
+
+def _is_plain(tensor: Any) -> bool:
+    plain = type(tensor) in TorchHost.plain_types and tensor.is_cpu and tensor.layout is torch.strided
+    return plain and not tensor.is_nested
+
+
+class TorchHost(Host):
+    name = "torch"
+    plain_types = (torch.Tensor, torch.nn.Parameter)
+    plain_joins = (torch.cat, torch.stack)
+    is_traced = staticmethod(torch.compiler.is_dynamo_compiling)
+
+    def copy_when_cold(self, arrays: Arrays, *arguments: Any) -> Any:
+        try:
+            work = 0
+            for tensor in arrays:
+                work += tensor.nbytes + INPUT_BYTES
+            if type(work) is int and work < TINY_BYTES and _settings.delegate:
+                return TINY
+        except (AttributeError, RuntimeError, TypeError):  # not a tensor, or one without a size in bytes
+            return UNSEEN
+        if forward_ad._current_level >= 0 or any(test() for test in _MODE_TESTS):
+            return MODE
+        if not _is_plain(arrays[0]):
+            return UNSEEN
+        self.load()
+        return self.copy(arrays, *arguments)
+
+    def link(self) -> tuple[Any, ...] | None:
+        from halfcat.jit import loader
+
+        found = layout.discover()
+        if found is None:
+            return None
+        library = layout.library()
+        for name, exported in layout.FUNCTIONS.items():
+            loader.publish(f"halfcat_torch_{name}", library[exported])
+        objects = {
+            "Tensor": torch.Tensor,
+            "Parameter": torch.nn.Parameter,
+            "mode_tests": _MODE_TESTS,
+            "inference": torch.is_inference_mode_enabled,
+            "forward_ad": vars(forward_ad),
+            "forward_level": "_current_level",
+            "increment_version": torch.autograd.graph.increment_version,
+        }
+        for name, value in objects.items():
+            loader.publish_object(f"halfcat_torch_{name}", value)
+        runtime.share_torch_threads(ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0)
+        return (found,)
+
+    def element_codes(self) -> dict[Any, int]:
+        library, dtypes = layout.library(), {name: getattr(torch, name) for name in _DTYPES}
+        return {
+            dtype: element_code(name, dtype.itemsize, library[f"aoti_torch_dtype_{name}"]())
+            for name, dtype in dtypes.items()
+        }
+
+    def promote(self, first: Any, second: Any) -> Any:
+        return torch.promote_types(first, second)
+
+    def can_cast(self, source: Any, target: Any) -> bool:
+        return torch.can_cast(source, target)
+
+    def shapes(self, arrays: Arrays, label: str = "input") -> list[Shape]:
+        for i, tensor in enumerate(arrays):
+            if not isinstance(tensor, torch.Tensor):
+                raise TypeError(
+                    f"{label} {i} is a {type(tensor).__name__}, but the first input is a torch tensor: "
+                    "hosts cannot be mixed"
+                )
+        return [tuple(tensor.shape) for tensor in arrays]
+
+    def may_overlap(self, first: Arrays, second: Arrays) -> bool:
+        def spans(tensors: Arrays) -> list[tuple[int, int]]:
+            storages = (tensor.untyped_storage() for tensor in tensors if _is_plain(tensor))
+            return [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
+
+        read = spans(first)
+        return any(a < end and start < b for start, end in spans(second) for a, b in read)
+
+    def is_resized(self, out: Any) -> bool:
+        return True
+
+    def join_itself(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> Any:
+        if dtype is not None:
+            if not isinstance(dtype, torch.dtype):
+                raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {dtype!r}")
+            self.shapes(arrays)
+            arrays = [tensor.to(dtype) for tensor in arrays]
+        join = self.plain_joins[mode]
+        return join(arrays, dim) if out is None else join(arrays, dim, out=out)
+
+    def cut_itself(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
+        views = whole.unbind(axis) if mode & STACK else whole.split_with_sizes(extents, axis)
+        return tuple([view.clone(memory_format=torch.contiguous_format) for view in views])
+
+    def assign(self, targets: Arrays, sources: Arrays) -> None:
+        for i, (target, source) in enumerate(zip(targets, sources, strict=True)):
+            if torch.is_grad_enabled() and (target.requires_grad or source.requires_grad):
+                raise RuntimeError(f"out= cannot record gradients, but the input or out {i} requires them")
+            if target.device != source.device:
+                raise RuntimeError(f"out {i} is on {target.device}, but the input is on {source.device}")
+            repeats = any(size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True))
+            if repeats or (not self.is_traced() and target.is_inference() and not torch.is_inference_mode_enabled()):
+                raise RuntimeError(f"out {i} cannot be written: it is expanded, or an inference tensor")
+        for target, source in zip(targets, sources, strict=True):
+            (target if target.shape == source.shape else target.resize_(source.shape)).copy_(source)
+
+    def _repays_recording(self, nbytes: int, count: int) -> bool:
+        return not _settings.delegate or nbytes >= RECORDED_BYTES + count * RECORDED_INPUT_BYTES
+
+    def join_recorded(self, arrays: Arrays, dim: int, mode: int, dtype: Any) -> Any:
+        inputs = tuple(arrays)
+        try:
+            nbytes = sum([tensor.nbytes for tensor in inputs])
+        except (AttributeError, RuntimeError):
+            return UNSEEN
+        if not self._repays_recording(nbytes, len(inputs)):
+            return GRADIENT
+        result = self.run(inputs, dim, mode | DETACHED, dtype, None)
+        if not isinstance(result, torch.Tensor):
+            return result
+        return Joined.apply((result, dim, bool(mode & STACK)), *inputs)
+
+    def cut_recorded(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
+        if not self._repays_recording(whole.nbytes, 0):
+            return GRADIENT
+        pieces = self.cut_on_kernels(whole, axis, mode | DETACHED, extents)
+        if type(pieces) is int:
+            return pieces
+        return Cut.apply((pieces, lambda grads: self.join(grads, axis, mode, None, None)), whole)
+
+
+TORCH = TorchHost()

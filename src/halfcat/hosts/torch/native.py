@@ -1,0 +1,177 @@
+"""Compiled: reads and makes torch CPU tensors."""
+
+from ctypes import POINTER, Structure, c_int32, c_int64
+from typing import Any
+
+from halfcat.hosts.elements import NUMBERS, Elements
+from halfcat.hosts.entries import entries
+from halfcat.hosts.torch.layout import HANDLE_OFFSET, Layout
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import on_stack, words_at
+from halfcat.jit.system import (
+    PyTuple,
+    as_object,
+    call_with,
+    call_with_nothing,
+    decref,
+    dict_item,
+    extern,
+    is_true,
+    new_word,
+    symbol,
+    unbox,
+)
+from halfcat.plan.table import NUMBER_SHIFT, WIDTH_MASK, Table, View
+from halfcat.plan.verdicts import ACCEPTED, CUT, DETACHED, ELEMENT, FAILED, GRADIENT, MODE, OUT, UNSEEN
+
+CPU, NO_INDEX = 0, -1
+CHANNELS_LAST = 1
+
+
+class Answers(Structure):
+    """Where the shim's getters write."""
+
+    _fields_ = (
+        *((name, c_int64 * 1) for name in ("rank", "data", "offset", "nbytes")),
+        *((name, POINTER(c_int64) * 1) for name in ("sizes", "strides")),
+        ("dtype", c_int32 * 1),
+    )
+
+
+def _shim(name: str, result_bits: int = 32) -> Any:
+    return extern(f"halfcat_torch_{name}", result_bits)
+
+
+get_dim, get_sizes, get_strides, get_dtype = map(_shim, ("dim", "sizes", "strides", "dtype"))
+get_offset, get_nbytes = _shim("storage_offset"), _shim("storage_size")
+const_data, mutable_data = _shim("const_data"), _shim("mutable_data")
+empty_strided, reinterpret, delete = _shim("empty_strided"), _shim("reinterpret"), _shim("delete")
+grad_enabled, requires_grad, wrap = _shim("grad_enabled", 8), _shim("requires_grad", 8), _shim("wrap", 64)
+take, deleter = extern("halfcat_take"), symbol("halfcat_give")
+the_elements, new_answers = symbol("halfcat_torch_elements", Elements), on_stack(Answers)
+tensor_type, parameter_type = symbol("halfcat_torch_Tensor"), symbol("halfcat_torch_Parameter")
+mode_tests, in_inference_mode = symbol("halfcat_torch_mode_tests", PyTuple), symbol("halfcat_torch_inference")
+forward_ad, forward_level = symbol("halfcat_torch_forward_ad"), symbol("halfcat_torch_forward_level")
+increment_version = symbol("halfcat_torch_increment_version")
+
+
+@compiled
+def ask(question: int) -> int:
+    """1 or 0 as a function of no arguments answers, or -1 if it raised."""
+    answer = call_with_nothing(question)
+    if answer == 0:
+        return -1
+    truth = is_true(answer)
+    decref(answer)
+    return truth
+
+
+@compiled
+def blocked() -> int:
+    tests = mode_tests()
+    for i in range(tests.size):
+        active = ask(tests.items[i])
+        if active:
+            return FAILED if active < 0 else MODE
+    return MODE if unbox(dict_item(forward_ad(), forward_level())) >= 0 else ACCEPTED
+
+
+@compiled
+def is_channels_last(view: View) -> bool:
+    """torch's test of rank 4 and 5: strides that rise from channels, through space reversed, to batch."""
+    sizes, strides, floor = view.sizes, view.strides, 0
+    for k in range(view.rank):
+        d = 1 if k == 0 else 0 if k == view.rank - 1 else view.rank - k
+        if sizes[d] == 0 or strides[d] < floor or strides[1] == 0 or (d == 0 and floor == strides[1]):
+            return False
+        floor = strides[d] * sizes[d]
+    return True
+
+
+@compiled
+def arrange(table: Table, stack: int, order: Any) -> None:
+    """Channels-last if all inputs are. A stack is a cat that is then viewed, unless on a new last axis."""
+    axis, rank, k = table.axis, table.rank - stack, 0
+    channels_last = table.order & CHANNELS_LAST and axis < rank
+    order[table.rank - 1] = axis
+    for position in range(rank):
+        d = position
+        if channels_last and position:
+            d = 1 if position == rank - 1 else position + 1
+        if stack and d == axis:
+            order[k] = axis
+            k += 1
+        order[k] = d + (stack & (d >= axis))
+        k += 1
+
+
+@compiled
+def finish(written: int, flags: int) -> int:
+    if written == 0:
+        return 0
+    answer = call_with(increment_version(), written)
+    decref(answer)
+    return 1 if answer == 0 else 0
+
+
+def torch_unit(layout: Layout) -> list[Any]:
+    key_set, storage_at, data_at, deleter_at, context_at, nbytes_at, normal_keys, inference_keys = layout
+
+    @compiled
+    def describe(tensor: int, view: View, mode: int) -> int:
+        kind = as_object(tensor).type
+        if kind != tensor_type() and kind != parameter_type():
+            return UNSEEN
+        handle, got = tensor + HANDLE_OFFSET, new_answers()
+        impl = words_at(handle)[0]
+        keys = words_at(impl)[key_set]
+        if keys != normal_keys and keys != inference_keys:
+            return UNSEEN
+        if not mode & DETACHED and requires_grad(impl) and grad_enabled():
+            return GRADIENT
+        if mode & CUT and keys == inference_keys and ask(in_inference_mode()) != 1:
+            return OUT
+        failed = get_dim(handle, got.rank) | get_sizes(handle, got.sizes) | get_strides(handle, got.strides)
+        failed |= get_dtype(handle, got.dtype) | get_offset(handle, got.offset) | get_nbytes(handle, got.nbytes)
+        failed |= mutable_data(handle, got.data) if mode & CUT else const_data(handle, got.data)
+        if failed or got.dtype[0] >= NUMBERS:
+            return UNSEEN
+        element, rank, sizes, strides = the_elements().by_number[got.dtype[0]], got.rank[0], got.sizes[0], got.strides[0]
+        view.address, view.element, view.unit = got.data[0], element, element & WIDTH_MASK
+        view.rank, view.sizes, view.strides = rank, sizes, strides
+        view.order = CHANNELS_LAST if 4 <= rank <= 5 and is_channels_last(view) else 0
+        last, empty, repeats = got.offset[0], False, False
+        for d in range(rank):
+            last += (sizes[d] - 1) * strides[d]
+            empty |= sizes[d] == 0
+            repeats |= (sizes[d] > 1) & (strides[d] == 0)
+        if not empty and (last + 1) * view.unit > got.nbytes[0]:  # its storage was shrunk under it
+            return UNSEEN
+        if mode & CUT and repeats:
+            return OUT
+        return ACCEPTED if element else ELEMENT
+
+    @compiled
+    def create(element: int, rank: int, sizes: Any, strides: Any, pooled_bytes: int) -> int:
+        made, shell, dtype = new_word(), new_word(), element >> NUMBER_SHIFT
+        if pooled_bytes:
+            # An ordinary empty storage is given our block, and then a tensor of the right shape.
+            made[0] = 0
+            if empty_strided(1, made, made, dtype, CPU, NO_INDEX, shell):
+                return 0
+            data = take(pooled_bytes)
+            if data:
+                storage = words_at(words_at(words_at(shell[0])[0])[storage_at])
+                storage[data_at], storage[context_at], storage[deleter_at] = data, data, deleter()
+                storage[nbytes_at] = pooled_bytes
+            failed = data == 0 or reinterpret(shell[0], rank, sizes, strides, 0, made) != 0
+            delete(shell[0])
+        else:
+            failed = empty_strided(rank, sizes, strides, dtype, CPU, NO_INDEX, made) != 0
+        if failed:
+            return 0
+        tensor = wrap(made[0])
+        delete(made[0])
+        return tensor
+
+    return entries("torch", blocked, describe, arrange, create, finish)

@@ -1,0 +1,67 @@
+"""``cat`` and ``stack``."""
+
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from halfcat.hosts import BY_TYPE, inputs_of, is_tensor
+from halfcat.plan.verdicts import CAT, STACK
+
+Array = TypeVar("Array")
+#: The default of ``axis``, where None has a meaning of its own.
+UNSET: Any = type("Unset", (), {"__repr__": lambda self: "dim"})()
+
+
+def either_name(dim: Any, axis: Any) -> Any:
+    """The value of ``axis=``, which stands in for ``dim``."""
+    if dim != 0:
+        raise TypeError("give dim or axis, not both: they are two names for one argument")
+    return axis
+
+
+def flattened(arrays: Iterable[Any]) -> list[Any]:
+    return [array.reshape(-1) if is_tensor(array) else np.ravel(array) for array in inputs_of(arrays)[0]]
+
+
+def cat(
+    arrays: Iterable[Array],
+    dim: int | None = 0,
+    *,
+    dtype: Any = None,
+    out: Array | None = None,
+    axis: int | None = UNSET,
+) -> Array:
+    """Join arrays or tensors along an existing axis, as ``np.concatenate`` and ``torch.cat`` do.
+
+    ``dtype`` casts in the same pass. ``dim=None`` flattens the inputs, and one of shape (0,) is skipped.
+
+    >>> hc.cat([np.ones((2, 1), np.float16), np.zeros((2, 2), np.float16)], dim=1)
+    array([[1., 0., 0.],
+           [1., 0., 0.]], dtype=float16)
+    """
+    if axis is not UNSET:
+        dim = either_name(dim, axis)
+    if dim is None:
+        arrays, dim = flattened(arrays), 0
+    host = BY_TYPE.get(type(arrays[0])) if (type(arrays) is list or type(arrays) is tuple) and arrays else None
+    if host is None:
+        arrays, host = inputs_of(arrays)
+    return host.join(arrays, dim, CAT, dtype, out)  # type: ignore[arg-type]
+
+
+def stack(
+    arrays: Iterable[Array], dim: int = 0, *, dtype: Any = None, out: Array | None = None, axis: int = UNSET
+) -> Array:
+    """Join arrays or tensors of one shape along a new axis, as ``np.stack`` and ``torch.stack`` do.
+
+    >>> hc.stack([np.array([1, 2]), np.array([3, 4])], dim=-1)
+    array([[1, 3],
+           [2, 4]])
+    """
+    if axis is not UNSET:
+        dim = either_name(dim, axis)
+    host = BY_TYPE.get(type(arrays[0])) if (type(arrays) is list or type(arrays) is tuple) and arrays else None
+    if host is None:
+        arrays, host = inputs_of(arrays)
+    return host.join(arrays, dim, STACK, dtype, out)  # type: ignore[arg-type]

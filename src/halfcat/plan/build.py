@@ -1,0 +1,192 @@
+"""Compiled: fills a copy table from the arrays that a host describes, and simplifies its axes."""
+
+from ctypes import c_int64
+from typing import Any
+
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import address_of, on_stack, pointer_to
+from halfcat.jit.system import least, malloc, most, no_memory
+from halfcat.plan import shapes
+from halfcat.plan.shapes import NO_AXIS
+from halfcat.plan.table import (
+    AXES,
+    DIM_BYTES,
+    FORM_HEADER_BYTES,
+    KIND_MASK,
+    KIND_SHIFT,
+    MAX_RANK,
+    PIECE_BYTES,
+    WIDTH_MASK,
+    Form,
+    Table,
+    View,
+)
+from halfcat.plan.verdicts import ACCEPTED, CUT, EMPTY, FAILED, MISFIT, STACK, UNSEEN
+
+as_form, as_table = pointer_to(Form), pointer_to(Table)
+new_axes, new_view = on_stack(c_int64, AXES), on_stack(View)
+wrap_axis, is_skipped = compiled(shapes.wrap_axis), compiled(shapes.is_skipped)
+first_difference = compiled(shapes.first_difference)
+
+# No array is this large, but broadcast inputs can claim to be; sums below it cannot overflow.
+MAX_BYTES = 1 << 60
+
+
+def collector(describe: Any) -> Any:
+    """Build ``collect`` around a host's ``describe(object, view, mode)``, which returns a verdict.
+
+    Where ``mode`` has CUT, the object is going to be written.
+    """
+
+    @compiled
+    def collect(table: Table, arrays: Any, dim: int, mode: int) -> int:
+        """Fill in all of the table but the whole's address, element type and strides.
+
+        The caller sets ``table.pieces`` to null first, and frees the pieces afterwards.
+        """
+        view, needed, stack = new_view(), new_axes(), mode & STACK
+        rank = axis = count = total = kinds = element = form_bytes = 0
+        order = -1
+        form, pieces, whole = as_form(0), table.pieces, table.whole.dims
+        for i in range(arrays.size):
+            verdict = describe(arrays.items[i], view, mode & ~STACK)
+            if verdict != ACCEPTED:
+                return verdict
+            sizes, strides = view.sizes, view.strides
+            element = view.element if i == 0 or view.element == element else 0
+            kinds |= 1 << (view.element >> KIND_SHIFT & KIND_MASK)
+            order &= view.order
+            if stack == 0 and is_skipped(sizes, view.rank):
+                continue
+            shared = address_of(form) != 0
+            if not shared:
+                rank = view.rank
+                axis = wrap_axis(dim, rank + stack)
+                if axis == NO_AXIS or rank > MAX_RANK:
+                    return MISFIT if axis == NO_AXIS else UNSEEN
+                for d in range(rank):
+                    needed[d] = sizes[d]
+                form_bytes = FORM_HEADER_BYTES + (rank + stack + 1) * DIM_BYTES
+                table.pieces = malloc(arrays.size * (PIECE_BYTES + form_bytes))
+                pieces = table.pieces
+                if address_of(pieces) == 0:
+                    no_memory()
+                    return FAILED
+                table.forms = address_of(pieces[arrays.size])
+                form = as_form(table.forms - form_bytes)
+            free_axis = NO_AXIS if stack else axis
+            if view.rank != rank or first_difference(sizes, needed, rank, free_axis) != NO_AXIS:
+                return MISFIT
+            extent = 1 if stack else sizes[axis]
+            if shared:
+                known = form.dims[axis].size
+                shared = (form.element == view.element) & (least(known, 2) == least(extent, 2))
+                for d in range(rank):
+                    stride = form.dims[d + (stack & (d >= axis))].stride
+                    shared &= stride == strides[d] * view.unit * (sizes[d] != 1)
+            if not shared:
+                form = as_form(address_of(form) + form_bytes)
+                form.element = view.element
+                form.dims[axis].size, form.dims[axis].stride = 1, 0
+                for d in range(rank):
+                    slot = form.dims[d + (stack & (d >= axis))]
+                    slot.size, slot.stride = sizes[d], strides[d] * view.unit * (sizes[d] != 1)
+            if extent:
+                piece = pieces[count]
+                piece.address, piece.start, piece.extent, piece.form = view.address, total, extent, form
+                count += 1
+                total += least(extent, MAX_BYTES)
+                if total >= MAX_BYTES:
+                    return UNSEEN
+        if count == 0:
+            return EMPTY
+        table.rank, table.axis, table.count, table.cut = rank + stack, axis, count, mode & CUT
+        table.kinds, table.element, table.order = kinds, element, order
+        table.form_bytes, table.forms_end = form_bytes, address_of(form) + form_bytes
+        elements = 1.0
+        for d in range(rank + stack):
+            whole[d].size = total if d == axis else form.dims[d].size
+            elements *= whole[d].size
+        return EMPTY if elements == 0 else UNSEEN if elements * WIDTH_MASK > MAX_BYTES else ACCEPTED
+
+    return collect
+
+
+@compiled
+def overlaps(table: Table) -> bool:
+    """Whether the range of addresses of any piece meets that of the whole."""
+    whole_low = whole_high = 0
+    for i in range(-1, table.count):
+        form, low, extent = table.whole, table.address, table.whole.dims[table.axis].size
+        if i >= 0:
+            piece = table.pieces[i]
+            form, low, extent = piece.form, piece.address, piece.extent
+        high = low + (form.element & WIDTH_MASK)
+        for d in range(table.rank):
+            reach = ((extent if d == table.axis else form.dims[d].size) - 1) * form.dims[d].stride
+            low, high = low + least(reach, 0), high + most(reach, 0)
+        if i < 0:
+            whole_low, whole_high = low, high
+        elif low < whole_high and whole_low < high:
+            return True
+    return False
+
+
+@compiled
+def simplify(table: Table) -> None:
+    """Put the axes in the whole's memory order, drop those of size 1, and merge those that are one run.
+
+    Afterwards ``dims[rank]`` of every form is an axis of size 1.
+    """
+    whole, axis = table.whole.dims, table.axis
+    order, opens, sizes, strides = new_axes(), new_axes(), new_axes(), new_axes()
+    kept = 0
+    for d in range(table.rank):
+        if whole[d].size > 1 or d == axis:
+            k, stride = kept, abs(whole[d].stride) if whole[d].size > 1 else MAX_BYTES
+            while k and whole[order[k - 1]].size > 1 and abs(whole[order[k - 1]].stride) < stride:
+                order[k] = order[k - 1]
+                k -= 1
+            order[k] = d
+            kept += 1
+
+    # From the inside out, each axis extends the run below it or opens a new one. The table's axis
+    # always ends its run, since the pieces' sizes differ on it.
+    run = inner = scale = 1
+    for k in range(kept - 1, -1, -1):
+        d = order[k]
+        joins = k < kept - 1 and order[k + 1] != axis
+        joins = joins and (whole[d].size == 1 or whole[d].stride == whole[inner].stride * run)
+        at = table.forms
+        while joins and at < table.forms_end:
+            dims = as_form(at).dims
+            joins = dims[d].size <= 1 or dims[d].stride == dims[inner].stride * run
+            at += table.form_bytes
+        if not joins:
+            run, inner = 1, d
+        if d == axis:
+            scale = run
+        opens[k] = not joins
+        run *= whole[d].size
+
+    rank, at = 0, table.forms - table.form_bytes
+    while at < table.forms_end:
+        dims = whole if at < table.forms else as_form(at).dims
+        rank, size = 0, 1
+        for k in range(kept):
+            d = order[k]
+            size *= dims[d].size
+            if d == axis:
+                table.axis = rank
+            if opens[k]:
+                sizes[rank], strides[rank] = size, dims[d].stride
+                rank, size = rank + 1, 1
+        sizes[rank], strides[rank] = 1, 0
+        for d in range(rank + 1):
+            dims[d].size, dims[d].stride = sizes[d], strides[d]
+        at += table.form_bytes
+    table.rank = rank
+    if scale > 1:
+        for i in range(table.count):
+            piece = table.pieces[i]
+            piece.start, piece.extent = piece.start * scale, piece.extent * scale

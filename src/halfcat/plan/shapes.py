@@ -1,0 +1,106 @@
+"""The shape rules of joins and cuts, and the errors that name what broke them.
+
+The first three functions are also compiled into the table builder, so they use only indexing and
+integers. Compiled code merely declines a bad call; the functions after them say what is wrong.
+"""
+
+from collections.abc import Sequence
+from operator import index
+from typing import Any
+
+from halfcat.errors import AxisError, ShapeError
+
+Shape = tuple[int, ...]
+NO_AXIS = -1
+
+
+def wrap_axis(dim: int, rank: int) -> int:
+    """``dim`` counted from the front, or NO_AXIS if there is no such axis."""
+    if dim < -rank or dim >= rank:
+        return NO_AXIS
+    return dim + rank if dim < 0 else dim
+
+
+def is_skipped(shape: Any, rank: int) -> bool:
+    """Whether ``cat`` passes over an input, as it does one of shape (0,)."""
+    return rank == 1 and shape[0] == 0
+
+
+def first_difference(shape: Any, needed: Any, rank: int, free_axis: int) -> int:
+    """The first axis other than ``free_axis`` on which two shapes differ, or NO_AXIS."""
+    for axis in range(rank):
+        if shape[axis] != needed[axis] and axis != free_axis:
+            return axis
+    return NO_AXIS
+
+
+def checked_axis(dim: int, rank: int, owner: str) -> int:
+    axis = wrap_axis(index(dim), rank)
+    if axis == NO_AXIS:
+        allowed = f"it must be from {-rank} to {rank - 1}" if rank else "there is no axis"
+        raise AxisError(f"dim {dim} is out of range for {owner} of rank {rank}: {allowed}")
+    return axis
+
+
+def joined_shape(shapes: Sequence[Shape], dim: int, *, stack: bool, skip: bool = True) -> Shape:
+    """The shape of a cat, or of a stack, of inputs of these shapes."""
+    if not shapes:
+        raise ShapeError("there are no inputs: a join needs at least one")
+    kept = list(enumerate(shapes))
+    if not stack:
+        for i, shape in kept:
+            if not shape:
+                raise ShapeError(f"input {i} has rank 0, but cat needs rank 1 or more; stack takes scalars")
+        if skip:
+            kept = [(i, shape) for i, shape in kept if not is_skipped(shape, len(shape))] or kept
+    first, needed = kept[0]
+    rank = len(needed)
+    axis = checked_axis(dim, rank + stack, "the result" if stack else f"input {first}")
+    for i, shape in kept:
+        if len(shape) != rank:
+            raise ShapeError(
+                f"input {i} has rank {len(shape)}, but rank {rank} is needed: "
+                f"its shape is {shape} and that of input {first} is {needed}"
+            )
+        wrong = first_difference(shape, needed, rank, NO_AXIS if stack else axis)
+        if wrong != NO_AXIS:
+            raise ShapeError(
+                f"input {i} has size {shape[wrong]} in dim {wrong}, but size {needed[wrong]} is needed: "
+                f"its shape is {shape} and that of input {first} is {needed}"
+            )
+    if stack:
+        return (*needed[:axis], len(shapes), *needed[axis:])
+    return (*needed[:axis], sum(shape[axis] for _, shape in kept), *needed[axis + 1 :])
+
+
+def piece_shape(shape: Shape, axis: int, size: int, *, drop: bool) -> Shape:
+    """The shape of a piece cut from ``shape``, with or without the cut axis."""
+    return (*shape[:axis], *(() if drop else (size,)), *shape[axis + 1 :])
+
+
+def checked_sizes(sizes: Sequence[int], extent: int) -> Shape:
+    """``sizes`` as a tuple, if they are lengths that add up to ``extent``."""
+    lengths = tuple(map(index, sizes))
+    if lengths and min(lengths) < 0:
+        i = lengths.index(min(lengths))
+        raise ShapeError(f"size {i} is {lengths[i]}, but sizes cannot be negative")
+    if sum(lengths) != extent:
+        raise ShapeError(f"the sizes add up to {sum(lengths)}, but the input has size {extent} on that dim")
+    return lengths
+
+
+def split_sizes(extent: int, length: int) -> Shape:
+    """Pieces of ``length`` and a shorter last one. An empty axis gives one empty piece."""
+    if length < 0 or (length == 0 and extent > 0):
+        raise ShapeError(f"the piece length is {length}, but it must be positive to cut a size of {extent}")
+    if extent == 0:
+        return (0,)
+    whole, rest = divmod(extent, length)
+    return (length,) * whole + ((rest,) if rest else ())
+
+
+def chunk_sizes(extent: int, chunks: int) -> Shape:
+    """At most ``chunks`` pieces, of ``extent / chunks`` rounded up. An empty axis gives them all."""
+    if chunks <= 0:
+        raise ShapeError(f"the number of chunks is {chunks}, but it must be positive")
+    return split_sizes(extent, -(-extent // chunks)) if extent else (0,) * chunks

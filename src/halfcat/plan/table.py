@@ -1,0 +1,84 @@
+"""The copy table: strided copies between pieces and a whole that they tile along one axis.
+
+A join copies pieces into the whole and a cut copies the whole into pieces. Neighbouring pieces of
+one geometry share a ``Form``, so the work for each further piece is four words. Strides are in bytes.
+"""
+
+from ctypes import POINTER, Structure, c_int64, sizeof
+
+#: Higher ranks go to the host. Trades stack space against nothing that occurs in practice.
+MAX_RANK = 32
+#: A form's axes: one more for ``stack``, and one of size 1 that stands in where a kernel needs an axis.
+AXES = MAX_RANK + 2
+
+# An element type is one integer: its width in bytes, its kind, and the host's own number for it.
+WIDTH_MASK, KIND_SHIFT, KIND_MASK, NUMBER_SHIFT = 0xFF, 8, 0x7, 16
+#: The kinds that kernels cast among, narrowest first. Any other type is OPAQUE: moved, never read.
+OPAQUE, UINT8, FLOAT16, BFLOAT16, FLOAT32 = range(5)
+KIND_NAMES = {UINT8: "uint8", FLOAT16: "float16", BFLOAT16: "bfloat16", FLOAT32: "float32"}
+KIND_WIDTHS = {UINT8: 1, FLOAT16: 2, BFLOAT16: 2, FLOAT32: 4}
+
+
+def element_code(name: str, width: int, number: int) -> int:
+    kind = next((kind for kind, known in KIND_NAMES.items() if known == name), OPAQUE)
+    return width | kind << KIND_SHIFT | number << NUMBER_SHIFT
+
+
+def words(*names: str) -> tuple[tuple[str, type[c_int64]], ...]:
+    """Struct fields of one int64 each."""
+    return tuple((name, c_int64) for name in names)
+
+
+class Dim(Structure):
+    _fields_ = words("size", "stride")
+
+
+class Form(Structure):
+    """The geometry of one or more pieces. In a table, it is cut short after the axes in use.
+
+    On the table's axis, ``size`` is that of the form's first piece, and the others differ from it only
+    if all are above 1. An axis of size 1 has stride 0.
+    """
+
+    _fields_ = (
+        *words("element"),
+        # For the device that carries out the table: its kernels, and the two axes that they loop over.
+        *words("kernel", "gather", "scatter", "rows", "cols"),
+        ("dims", Dim * AXES),
+    )
+
+
+class Piece(Structure):
+    """A piece with at least one element, covering ``extent`` indices of the axis from ``start``."""
+
+    _fields_ = (*words("address", "start", "extent"), ("form", POINTER(Form)))
+
+
+class Table(Structure):
+    _fields_ = (
+        *words("rank", "axis"),
+        *words("cut"),  # nonzero to copy from the whole into the pieces
+        *words("count"),
+        ("pieces", POINTER(Piece)),
+        # Forms lie `form_bytes` apart, from the address `forms` up to `forms_end`.
+        *words("forms", "forms_end", "form_bytes"),
+        # Of all inputs, skipped ones too: a bit for each kind, and the element type if there is just one.
+        *words("kinds", "element"),
+        *words("order"),  # the bits of `View.order` that all inputs have
+        *words("address"),
+        ("whole", Form),
+    )
+
+
+class View(Structure):
+    """An array as its host describes it. ``strides`` count units of ``unit`` bytes."""
+
+    _fields_ = (
+        *words("address", "element", "rank", "unit"),
+        *words("order"),  # the host's own note of the memory order
+        ("sizes", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+    )
+
+
+FORM_HEADER_BYTES, DIM_BYTES, PIECE_BYTES = Form.dims.offset, sizeof(Dim), sizeof(Piece)

@@ -1,0 +1,46 @@
+"""Why compiled code declines a call. It returns one of these integers in place of a result."""
+
+ACCEPTED = 0
+FAILED = 1  # a Python exception is set
+UNSEEN = 2
+MISFIT = 3
+ELEMENT = 4
+CAST = 5
+EMPTY = 6
+OUT = 7
+OVERLAP = 8
+GRADIENT = 9
+MODE = 10
+TINY = 11
+UNAVAILABLE = 12
+NO_MEMORY = 13
+#: This and above: the key of a kernel that has to be loaded before the call is made again.
+KERNEL = 1 << 8
+
+REASONS = {
+    UNSEEN: "an argument is not a plain array in CPU memory that the kernels can read",
+    MISFIT: "the shapes do not fit together",
+    ELEMENT: "the kernels do not move this dtype",
+    CAST: "the kernels cast only among float16, bfloat16 and float32, and from uint8",
+    EMPTY: "there is nothing to copy",
+    OUT: "out is not a plain, writable array of the result's shape",
+    OVERLAP: "out shares memory with an input",
+    GRADIENT: "it records gradients, which at this size costs more than the kernels save",
+    MODE: "a torch mode, transform, trace or autocast is active",
+    TINY: "the call is tiny, and no kernel is loaded for a tiny call",
+    UNAVAILABLE: "the kernels do not run on this platform or with this build of the host",
+    NO_MEMORY: "the result could not be allocated",
+}
+
+# What is asked for: CAT, or a sum of the others.
+CAT = 0
+STACK = 1  # the pieces lack the table's axis
+CUT = 2
+FRESH = 4  # nobody else has seen the pieces of this cut
+DETACHED = 8  # the caller records the gradients
+DRY = 16  # plan, copy nothing, and describe the plan
+
+#: Below this many bytes a call does not repay loading or compiling anything.
+TINY_BYTES = 32 * 1024
+#: What the host spends on each input, as the bytes it would copy in that time.
+INPUT_BYTES = 256
