@@ -1,7 +1,35 @@
 """Fast joins, cuts and batches of NumPy arrays and PyTorch tensors, half precision first."""
 
+from importlib import import_module
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from halfcat.cpu.runtime import empty_cache
 from halfcat.cuts import chunk, split, unstack
 from halfcat.errors import AxisError, ShapeError
+from halfcat.explanation import explain
 from halfcat.joins import cat, stack
 from halfcat.settings import options
+
+if TYPE_CHECKING:
+    from halfcat import caffe2 as caffe2
+
+__all__ = [
+    "AxisError",
+    "ShapeError",
+    "cat",
+    "chunk",
+    "empty_cache",
+    "explain",
+    "options",
+    "split",
+    "stack",
+    "unstack",
+]
+_LOADED_ON_FIRST_USE = ("caffe2",)
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in _LOADED_ON_FIRST_USE:
+        return import_module(f"halfcat.{name}")
+    raise AttributeError(f"module 'halfcat' has no attribute {name!r}")

@@ -7,14 +7,12 @@ from functools import reduce
 from operator import index
 from typing import Any
 
-from halfcat import settings
 from halfcat.cpu import runtime
 from halfcat.errors import CastError, ShapeError
 from halfcat.hosts.elements import KINDS, Elements
-from halfcat.plan import verdicts
 from halfcat.plan.shapes import Shape, joined_shape, piece_shape
 from halfcat.plan.table import KIND_MASK, KIND_SHIFT, NUMBER_SHIFT, OPAQUE, UINT8
-from halfcat.plan.verdicts import CAT, CUT, FRESH, GRADIENT, KERNEL, MODE, OVERLAP, STACK, TINY, UNAVAILABLE
+from halfcat.plan.verdicts import CAT, CUT, ELEMENT, FRESH, GRADIENT, INPUT_BYTES, KERNEL, MODE, OUT, OVERLAP, STACK, TINY, UNAVAILABLE
 
 Arrays = Sequence[Any]
 
@@ -23,22 +21,25 @@ class Host(ABC):
     """A library of arrays. Subclasses say how to read its arrays and how it does the work itself."""
 
     name: str
+    title: str
     #: The host's own cat and stack, indexed by CAT and STACK.
     plain_joins: tuple[Callable[..., Any], Callable[..., Any]]
 
     def __init__(self) -> None:
         # The builtins of `entries`. Until a call repays loading them, stand-ins answer for them.
-        self.copy: Callable[..., Any] = self.copy_when_cold
+        self.copy: Callable[..., Any] = self._copy_when_cold
         self.blanks: Callable[..., Any] = self._blanks_when_cold
         self.loaded = False
+        self._elements = Elements()
+        self._codes: dict[Any, int] = {}
 
     @abstractmethod
     def is_traced(self) -> bool:
         """Whether torch.compile is reading this code. It must not meet a compiled function."""
 
     @abstractmethod
-    def copy_when_cold(self, arrays: Arrays, *arguments: Any) -> Any:
-        """A verdict if a quick look finds no reason to load the kernels, otherwise the loaded ``copy``'s."""
+    def glance(self, arrays: Arrays, work: int) -> int:
+        """A verdict without compiled code: ACCEPTED if these arrays and ``work`` more bytes repay loading it."""
 
     @abstractmethod
     def link(self) -> tuple[Any, ...] | None:
@@ -80,6 +81,14 @@ class Host(ABC):
     def assign(self, targets: Arrays, sources: Arrays) -> None:
         """Copy each source into its target, having first made sure that all can be written."""
 
+    def has_new_dtypes(self) -> bool:
+        """Whether ``element_codes`` would now give more than it last did."""
+        return False
+
+    def repays_recording(self, arrays: Arrays, pieces: int) -> bool:
+        """Whether a copy of ``arrays`` saves more than recording its gradients from Python costs."""
+        return False
+
     def join_recorded(self, arrays: Arrays, dim: int, mode: int, dtype: Any) -> Any:
         """A join on the kernels that records gradients, or a verdict."""
         return GRADIENT
@@ -99,39 +108,56 @@ class Host(ABC):
                 self.copy = self.blanks = lambda *arguments: UNAVAILABLE
             else:
                 runtime.start()
-                codes = self.element_codes()
-                loader.publish(f"halfcat_{self.name}_elements", self._elements(codes))
-                loader.publish_object(f"halfcat_{self.name}_by_dtype", codes)
+                self._learn_dtypes()
+                loader.publish(f"halfcat_{self.name}_elements", self._elements)
+                loader.publish_object(f"halfcat_{self.name}_by_dtype", self._codes)
                 unit = loader.load(f"halfcat.hosts.{self.name}.native", f"{self.name}_unit", *parameters)
                 self.copy, self.blanks = (loader.builtin(name, unit[name]) for name in ("copy", "blanks"))
             self.loaded = True
 
-    def _elements(self, codes: dict[Any, int]) -> Elements:
-        elements, dtypes = Elements(), {}
+    def _learn_dtypes(self) -> None:
+        elements, codes = self._elements, self.element_codes()
+        dtypes: dict[int, Any] = {}
         for dtype, code in codes.items():
             elements.by_number[code >> NUMBER_SHIFT] = code
             dtypes.setdefault(code >> KIND_SHIFT & KIND_MASK, dtype)
         del dtypes[OPAQUE]
         for kinds in range(2, 1 << KINDS, 2):
-            members = (dtype for kind, dtype in dtypes.items() if kinds >> kind & 1)
-            elements.promoted[kinds] = codes.get(reduce(self.promote, members), 0)
+            if members := [dtype for kind, dtype in dtypes.items() if kinds >> kind & 1]:
+                elements.promoted[kinds] = codes.get(reduce(self.promote, members), 0)
         for target in dtypes.keys() - {UINT8}:
             sources = (kind for kind, dtype in dtypes.items() if self.can_cast(dtype, dtypes[target]))
             elements.accepted[target] = sum(1 << kind for kind in sources)
-        return elements
+        self._codes.update(codes)
 
     def _blanks_when_cold(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
-        if len(extents) * verdicts.INPUT_BYTES >= verdicts.TINY_BYTES:
-            with settings.options(delegate=False):
-                verdict = self.copy_when_cold([whole], None, CAT, None, None)
-        else:
-            verdict = self.copy_when_cold([whole], None, CAT, None, None)
-        return self.blanks(whole, axis, mode, extents) if self.loaded else verdict
+        verdict = self.glance([whole], len(extents) * INPUT_BYTES)
+        if verdict:
+            return verdict
+        self.load()
+        return self.blanks(whole, axis, mode, extents)
 
-    def run(self, *arguments: Any) -> Any:
-        """``copy``, with any kernels that it lacks loaded."""
-        while type(result := self.copy(*arguments)) is int and result >= KERNEL:
-            runtime.load_kernel(result)
+    def _copy_when_cold(self, pieces: Arrays, dim: int, mode: int, dtype: Any, whole: Any) -> Any:
+        verdict = self.glance(pieces, 0)
+        if verdict:
+            return verdict
+        self.load()
+        return self.copy(pieces, dim, mode, dtype, whole)
+
+    def _supply(self, verdict: int) -> bool:
+        """Supply the kernel or the dtypes that compiled code lacked, if that is why it declined."""
+        if verdict >= KERNEL:
+            runtime.load_kernel(verdict)
+        elif verdict in (ELEMENT, OUT) and self.has_new_dtypes():
+            self._learn_dtypes()
+        else:
+            return False
+        return True
+
+    def run(self, entry: str, *arguments: Any) -> Any:
+        """The result or final verdict of ``copy`` or ``blanks``."""
+        while type(result := getattr(self, entry)(*arguments)) is int and self._supply(result):
+            pass
         return result
 
     def join(self, arrays: Arrays, dim: Any, mode: int, dtype: Any, out: Any) -> Any:
@@ -149,8 +175,8 @@ class Host(ABC):
 
     def _join_declined(self, verdict: int, arrays: Arrays, dim: Any, mode: int, dtype: Any, out: Any) -> Any:
         result: Any = verdict
-        if verdict != MODE and (verdict >= KERNEL or type(dim) is not int):
-            result = self.run(arrays, index(dim), mode, dtype, out)
+        if verdict != MODE and (self._supply(verdict) or type(dim) is not int):
+            result = self.run("copy", arrays, index(dim), mode, dtype, out)
         if type(result) is int and result == GRADIENT and out is None:
             result = self.join_recorded(arrays, dim, mode, dtype)
         if type(result) is not int:
@@ -181,10 +207,10 @@ class Host(ABC):
 
     def cut_on_kernels(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
         """New pieces, or a verdict."""
-        pieces = self.blanks(whole, axis, mode, extents)
+        pieces = self.run("blanks", whole, axis, mode, extents)
         if type(pieces) is int:
             return pieces
-        result = self.run(pieces, axis, mode | CUT | FRESH, None, whole)
+        result = self.run("copy", pieces, axis, mode | CUT | FRESH, None, whole)
         return result if type(result) is int else pieces
 
     def cut(self, whole: Any, axis: int, mode: int, extents: Shape, out: Arrays | None) -> tuple[Any, ...]:
@@ -209,6 +235,6 @@ class Host(ABC):
                     raise ShapeError(f"out {i} has shape {shape}, but shape {needed[size]} is needed")
             if target.dtype != whole.dtype:
                 raise CastError(f"out {i} has dtype {target.dtype}, but the input's {whole.dtype} is needed")
-        if not fits or self.is_traced() or type(self.run(out, axis, mode | CUT, None, whole)) is int:
+        if not fits or self.is_traced() or type(self.run("copy", out, axis, mode | CUT, None, whole)) is int:
             self.assign(out, self.cut(whole, axis, mode, extents, None))
         return out

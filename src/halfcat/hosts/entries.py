@@ -213,7 +213,7 @@ def entries(name: str, blocked: Any, describe: Any, arrange: Any, create: Any, f
 
 @compiled
 def report(job: Job) -> int:
-    """A bytes object of words, in the order of ``Report``'s fields."""
+    """For ``explain``, as bytes: a bit for each kernel family, bytes, tiles, threads wanted, bytes pooled."""
     table, facts, kernels = job.table, new_axes(), the_kernels()
     families, at = 0, table.forms
     while at < table.forms_end:

@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from halfcat.cpu import runtime
 from halfcat.hosts.base import Arrays, Host
 from halfcat.plan.shapes import Shape, is_skipped, joined_shape
 from halfcat.plan.table import element_code
-from halfcat.plan.verdicts import INPUT_BYTES, STACK, TINY, TINY_BYTES, UNSEEN
+from halfcat.plan.verdicts import ACCEPTED, INPUT_BYTES, STACK, TINY, TINY_BYTES, UNSEEN
 
 # Positions in the tables of NumPy's C API, which are fixed for NumPy 2.
 _ARRAY_API = {"PyArray_DescrFromType": 45, "PyArray_NewFromDescr": 94, "PyDataMem_SetHandler": 304}
@@ -33,22 +34,18 @@ def _python_api(name: str, *signature: Any) -> Any:
 
 
 class NumPyHost(Host):
-    name = "numpy"
+    name, title = "numpy", "NumPy"
     plain_joins = (np.concatenate, np.stack)
 
     def is_traced(self) -> bool:
         return "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling()
 
-    def copy_when_cold(self, arrays: Arrays, *arguments: Any) -> Any:
-        work = 0
+    def glance(self, arrays: Arrays, work: int) -> int:
         for array in arrays:
             if type(array) is not _ndarray and type(array) is not np.memmap:
                 return UNSEEN
             work += array.nbytes + INPUT_BYTES
-        if work < TINY_BYTES and _settings.delegate:
-            return TINY
-        self.load()
-        return self.copy(arrays, *arguments)
+        return TINY if work < TINY_BYTES and _settings.delegate else ACCEPTED
 
     def link(self) -> tuple[Any, ...]:
         from halfcat.jit import loader
@@ -74,9 +71,10 @@ class NumPyHost(Host):
         return ()
 
     def element_codes(self) -> dict[Any, int]:
-        import ml_dtypes
-
-        added = (value for value in vars(ml_dtypes).values() if isinstance(value, type))
+        # ml_dtypes takes half a second to import, and no array has its dtypes until someone else has.
+        self._knows_ml_dtypes = "ml_dtypes" in _modules
+        members = vars(import_module("ml_dtypes")) if self._knows_ml_dtypes else {}
+        added = (value for value in members.values() if isinstance(value, type))
         scalars = [*("?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"])]
         codes: dict[Any, int] = {}
         for dtype in map(np.dtype, [*scalars, *(kind for kind in added if issubclass(kind, np.generic))]):
@@ -84,6 +82,9 @@ class NumPyHost(Host):
             for spelling in (dtype, dtype.type, dtype.name):
                 codes.setdefault(spelling, code)
         return codes
+
+    def has_new_dtypes(self) -> bool:
+        return not self._knows_ml_dtypes and "ml_dtypes" in _modules
 
     def promote(self, first: Any, second: Any) -> Any:
         try:

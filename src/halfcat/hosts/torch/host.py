@@ -13,7 +13,7 @@ from halfcat.hosts.torch import layout
 from halfcat.hosts.torch.autograd import Cut, Joined
 from halfcat.plan.shapes import Shape
 from halfcat.plan.table import element_code
-from halfcat.plan.verdicts import DETACHED, GRADIENT, INPUT_BYTES, MODE, STACK, TINY, TINY_BYTES, UNSEEN
+from halfcat.plan.verdicts import ACCEPTED, DETACHED, GRADIENT, INPUT_BYTES, MODE, STACK, TINY, TINY_BYTES, UNSEEN
 
 #: A Python autograd function costs about what copying this many bytes saves, and this many more an input.
 RECORDED_BYTES, RECORDED_INPUT_BYTES = 2 * 1024 * 1024, 64 * 1024
@@ -40,14 +40,13 @@ def _is_plain(tensor: Any) -> bool:
 
 
 class TorchHost(Host):
-    name = "torch"
+    name = title = "torch"
     plain_types = (torch.Tensor, torch.nn.Parameter)
     plain_joins = (torch.cat, torch.stack)
     is_traced = staticmethod(torch.compiler.is_dynamo_compiling)
 
-    def copy_when_cold(self, arrays: Arrays, *arguments: Any) -> Any:
+    def glance(self, arrays: Arrays, work: int) -> int:
         try:
-            work = 0
             for tensor in arrays:
                 work += tensor.nbytes + INPUT_BYTES
             if type(work) is int and work < TINY_BYTES and _settings.delegate:
@@ -56,10 +55,7 @@ class TorchHost(Host):
             return UNSEEN
         if forward_ad._current_level >= 0 or any(test() for test in _MODE_TESTS):
             return MODE
-        if not _is_plain(arrays[0]):
-            return UNSEEN
-        self.load()
-        return self.copy(arrays, *arguments)
+        return ACCEPTED if all(map(_is_plain, arrays[:1])) else UNSEEN
 
     def link(self) -> tuple[Any, ...] | None:
         from halfcat.jit import loader
@@ -142,24 +138,24 @@ class TorchHost(Host):
         for target, source in zip(targets, sources, strict=True):
             (target if target.shape == source.shape else target.resize_(source.shape)).copy_(source)
 
-    def _repays_recording(self, nbytes: int, count: int) -> bool:
-        return not _settings.delegate or nbytes >= RECORDED_BYTES + count * RECORDED_INPUT_BYTES
+    def repays_recording(self, arrays: Arrays, pieces: int) -> bool:
+        try:
+            nbytes = sum([tensor.nbytes for tensor in arrays])
+        except (AttributeError, RuntimeError):  # not a tensor, or one without a size in bytes
+            return False
+        return not _settings.delegate or nbytes >= RECORDED_BYTES + pieces * RECORDED_INPUT_BYTES
 
     def join_recorded(self, arrays: Arrays, dim: int, mode: int, dtype: Any) -> Any:
         inputs = tuple(arrays)
-        try:
-            nbytes = sum([tensor.nbytes for tensor in inputs])
-        except (AttributeError, RuntimeError):
-            return UNSEEN
-        if not self._repays_recording(nbytes, len(inputs)):
+        if not self.repays_recording(inputs, len(inputs)):
             return GRADIENT
-        result = self.run(inputs, dim, mode | DETACHED, dtype, None)
+        result = self.run("copy", inputs, dim, mode | DETACHED, dtype, None)
         if not isinstance(result, torch.Tensor):
             return result
         return Joined.apply((result, dim, bool(mode & STACK)), *inputs)
 
     def cut_recorded(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
-        if not self._repays_recording(whole.nbytes, 0):
+        if not self.repays_recording([whole], 0):
             return GRADIENT
         pieces = self.cut_on_kernels(whole, axis, mode | DETACHED, extents)
         if type(pieces) is int:

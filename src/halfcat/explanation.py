@@ -1,0 +1,60 @@
+"""``explain``: the route of a join, in words, from a dry run of the code that would take it."""
+
+from array import array
+from collections.abc import Iterable
+from typing import Any
+
+from halfcat.cpu import runtime, state
+from halfcat.hosts import inputs_of
+from halfcat.joins import UNSET, either_name, flattened
+from halfcat.plan import verdicts
+from halfcat.plan.shapes import joined_shape
+
+_KERNELS = {
+    state.RUNS: "copy runs of bytes",
+    state.LINE: "gather broadcast, reversed or stepped rows into vectors",
+    state.CONVERT: "cast while copying",
+    state.TRANSPOSE: "transpose tiles in registers",
+    state.WEAVE: "interleave the inputs in registers",
+}
+
+
+def explain(
+    arrays: Iterable[Any],
+    dim: Any = 0,
+    *,
+    dtype: Any = None,
+    out: Any = None,
+    stack: bool = False,
+    axis: int | None = UNSET,
+) -> str:
+    """Say which path ``cat`` (or ``stack``) would take with these arguments, and why. Nothing is copied.
+
+    >>> print(hc.explain([np.array(["a"] * 9000), np.array(["b"])]))
+    NumPy joins 2 inputs into shape (9001,), because the kernels do not move this dtype.
+    """
+    if axis is not UNSET:
+        dim = either_name(dim, axis)
+    inputs, host = inputs_of(flattened(arrays) if dim is None else arrays)
+    dim = dim or 0
+    task = f"{len(inputs)} inputs into shape {joined_shape(host.shapes(inputs), dim, stack=stack)}"
+    mode, notes = verdicts.DRY | (verdicts.STACK if stack else verdicts.CAT), []
+    plan = host.run("copy", inputs, int(dim), mode, dtype, out)
+    if plan == verdicts.OVERLAP:
+        notes.append("The result goes through a temporary, because out shares memory with an input.")
+        plan = host.run("copy", inputs, int(dim), mode, out.dtype, None)
+    if plan == verdicts.GRADIENT and out is None and host.repays_recording(inputs, len(inputs)):
+        notes.append("Gradients are recorded.")
+        plan = host.run("copy", inputs, int(dim), mode | verdicts.DETACHED, dtype, None)
+    if isinstance(plan, int):
+        return f"{host.title} joins {task}, because {verdicts.REASONS[plan]}."
+
+    families, nbytes, tiles, wanted, pooled = array("q", plan)
+    kernels = "; ".join(text for key, text in _KERNELS.items() if families >> key // verdicts.KERNEL & 1)
+    memory = "on huge pages, recycled where possible" if pooled else f"allocated by {host.title}"
+    lines = [
+        f"halfcat's kernels join {task}: they {kernels}.",
+        f"Bytes: {nbytes:,}. Tiles: {tiles:,}. Threads: {min(wanted, tiles, runtime.thread_limit())}.",
+        f"The result is {memory}." if out is None else "The result is written into out.",
+    ]
+    return "\n".join(lines + notes)

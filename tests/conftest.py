@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+import torch
+from support import HOSTS
+
+import halfcat as hc
+from halfcat.hosts.numpy.host import NUMPY
+from halfcat.hosts.torch.host import TORCH
+
+
+@pytest.fixture(params=HOSTS.values(), ids=list(HOSTS))
+def host(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["kernels", "default"])
+def any_path(request):
+    with hc.options(delegate=request.param):
+        yield
+
+
+@pytest.fixture
+def kernels_only(monkeypatch):
+    """Fail the test if a join or cut is handed to the host."""
+
+    def refuse(*arguments):
+        pytest.fail("the call went to the host")
+
+    for target in (NUMPY, TORCH):
+        monkeypatch.setattr(target, "join_itself", refuse)
+        monkeypatch.setattr(target, "cut_itself", refuse)
+        monkeypatch.setattr(target, "plain_joins", (refuse, refuse))
+    with hc.options(delegate=False):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def doctest_names(doctest_namespace):
+    doctest_namespace.update(np=np, torch=torch, hc=hc)

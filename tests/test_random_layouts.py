@@ -1,0 +1,108 @@
+"""Seeded differential tests against the hosts. HALFCAT_TEST_SEEDS makes them longer."""
+
+import os
+
+import numpy as np
+import pytest
+from support import CASTABLE, DTYPES, as_numpy, assert_same, draw_layout, draw_shape, laid_out
+
+import halfcat as hc
+
+pytestmark = [
+    pytest.mark.parametrize("seed", range(int(os.environ.get("HALFCAT_TEST_SEEDS", "8")))),
+    pytest.mark.usefixtures("kernels_only"),
+    pytest.mark.filterwarnings("ignore:.*encountered in cast"),
+]
+DRAWS = 25
+
+
+def draw_join(rng, host, dtypes):
+    """Returns the inputs, the axis, and whether they are stacked."""
+    stack, count = rng.random() < 0.4, int(rng.choice([1, 2, 2, 3, 4, 7, 20, 150]))
+    rank = int(rng.integers(1 - stack, 7))
+    shape = draw_shape(rng, rank, int(rng.choice([100, 10_000, 600_000])) // count)
+    dim = int(rng.choice([-1, rng.integers(-rank - stack, rank + stack)]))
+    alike, ragged = rng.random() < 0.5, not stack and rng.random() < 0.6
+    layout, longest, inputs = draw_layout(rng, host, rank), 0 if stack else shape[dim], []
+    for i in range(count):
+        if ragged and i:
+            shape[dim] = int(rng.integers(rank == 1, longest + 2))
+        layout = layout if alike else draw_layout(rng, host, rank)
+        inputs.append(laid_out(rng, host, shape, str(rng.choice(dtypes)), layout)[0])
+    return inputs, dim, stack
+
+
+def joins(host, stack):
+    return (hc.stack, host.stack) if stack else (hc.cat, host.cat)
+
+
+def test_joins_match_the_host(host, seed):
+    rng = np.random.default_rng([1, seed])
+    for _ in range(DRAWS):
+        inputs, dim, stack = draw_join(rng, host, [rng.choice(DTYPES)])
+        ours, theirs = joins(host, stack)
+        with hc.options(threads=int(rng.integers(1, 5))):
+            assert_same(ours(inputs, dim), theirs(inputs, dim))
+
+
+def test_casts_match_the_host(host, seed):
+    rng = np.random.default_rng([2, seed])
+    for _ in range(DRAWS):
+        inputs, dim, stack = draw_join(rng, host, rng.choice(CASTABLE, 2))
+        ours, theirs = joins(host, stack)
+        assert_same(ours(inputs, dim), theirs(inputs, dim), any_nan=host.name == "torch")
+        target = str(rng.choice(CASTABLE[1:]))
+        got = ours(inputs, dim, dtype=host.dtype(target))
+        expected = theirs([host.cast(x, target) for x in inputs], dim)
+        assert got.dtype == expected.dtype
+        assert_same(as_numpy(got), as_numpy(expected), any_nan=host.name == "torch")
+
+
+def twin_outs(rng, host, shape, dtype):
+    """Two equal views with guard elements around and between theirs, each with its base."""
+    layout, seed = draw_layout(rng, host, len(shape), writable=True), rng.integers(1 << 30)
+    layout[2][:1] += 1
+    return [laid_out(np.random.default_rng(seed), host, shape, dtype, layout) for _ in range(2)]
+
+
+def test_out_is_filled_and_nothing_around_it(host, seed):
+    rng = np.random.default_rng([3, seed])
+    for _ in range(DRAWS):
+        source = str(rng.choice(DTYPES))
+        target = str(rng.choice(CASTABLE[1:])) if source in CASTABLE and rng.random() < 0.4 else source
+        inputs, dim, stack = draw_join(rng, host, [source])
+        ours, theirs = joins(host, stack)
+        expected = host.cast(theirs(inputs, dim), target)
+        (out, base), (twin, twin_base) = twin_outs(rng, host, list(expected.shape), target)
+        twin[...] = expected
+        assert ours(inputs, dim, out=out) is out
+        assert_same(base, twin_base, any_nan=source != target)
+
+
+def test_cuts_are_contiguous_copies_of_the_views(host, seed):
+    rng = np.random.default_rng([4, seed])
+    for _ in range(DRAWS):
+        rank, dtype = int(rng.integers(1, 7)), str(rng.choice(DTYPES))
+        shape = draw_shape(rng, rank, int(rng.choice([100, 10_000, 600_000])))
+        x, _ = laid_out(rng, host, shape, dtype, draw_layout(rng, host, rank))
+        dim = int(rng.choice([rank - 1, rng.integers(rank)]))
+        reference = as_numpy(x)
+        if rng.random() < 0.5 and shape[dim] < 300:
+            expected = [reference.take([i], dim).squeeze(dim) for i in range(shape[dim])]
+            cut, arguments = hc.unstack, (x, dim)
+        else:
+            points = np.sort(rng.integers(0, shape[dim] + 1, rng.choice([0, 1, 2, 5, 40])))
+            expected = np.split(reference, points, dim)
+            cut, arguments = hc.split, (x, [part.shape[dim] for part in expected], dim)
+        pieces = cut(*arguments)
+        assert type(pieces) is tuple
+        for piece, part in zip(pieces, expected, strict=True):
+            assert type(piece) is type(x)
+            assert piece.is_contiguous() if host.name == "torch" else piece.flags.c_contiguous
+            assert_same(as_numpy(piece), as_numpy(part))
+
+        twins = [twin_outs(rng, host, list(piece.shape), dtype) for piece in pieces]
+        cut(*arguments, out=[out for (out, _), _ in twins])
+        for piece, ((_, base), (twin, twin_base)) in zip(pieces, twins, strict=True):
+            twin[...] = piece
+            assert_same(base, twin_base)
