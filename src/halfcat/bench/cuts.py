@@ -1,0 +1,50 @@
+"""``split`` and ``unstack`` against the fastest way that each host has to make the same copies."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+import halfcat as hc
+from halfcat.bench.inputs import HOSTS, in_host, torch
+from halfcat.bench.joins import case_of, host_join
+from halfcat.bench.measure import Call, Case, Contest, Settings, Target
+from halfcat.bench.workloads import workloads
+
+TARGETS = (
+    Target("torch inputs against torch", 3, lambda row: row.host == "torch"),
+    Target("NumPy inputs against NumPy", 3, lambda row: row.host == "numpy"),
+    Target("worst case", 0.9, combine=min),
+)
+_GROUPS = {"narrow": "narrow", "interleaved": "de-interleaving", "many small": "many pieces", "large": "large"}
+
+
+def _contest(host: str, x: Any, dim: int, sizes: list[int] | None) -> Contest:
+    ours = partial(hc.unstack, x, dim) if sizes is None else partial(hc.split, x, sizes, dim)
+    peers: dict[str, Call]
+    if host == "torch":
+        fused, views = (torch.unbind_copy, torch.unbind) if sizes is None else (torch.split_with_sizes_copy, torch.split)
+        arguments = ours.args
+        peers = {
+            f"torch {fused.__name__}": partial(fused, *arguments),
+            "torch views, cloned": lambda: [
+                view.clone(memory_format=torch.contiguous_format) for view in views(*arguments)
+            ],
+        }
+    elif sizes is None:
+        peers = {"numpy views, copied": lambda: [view.copy() for view in np.moveaxis(x, dim, 0)]}
+    else:
+        parts = [(*[slice(None)] * dim, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+        peers = {"numpy views, copied": lambda: [x[part].copy() for part in parts]}
+    return Contest(host, ours, peers)
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    """Each undoes one of the joins."""
+    for regime, work in workloads(settings, tuple(_GROUPS)):
+        whole = host_join("numpy", work.stack)(work.inputs, work.dim)
+        sizes = None if work.stack else [piece.shape[work.dim] for piece in work.inputs]
+        contests = [_contest(host, in_host(host, whole), work.dim % whole.ndim, sizes) for host in HOSTS]
+        yield case_of(_GROUPS[regime], work, contests)

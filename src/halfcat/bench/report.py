@@ -1,0 +1,100 @@
+"""Shows measured rows as tables, as JSON and as a chart."""
+
+import json
+import platform
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from halfcat.bench.inputs import HOSTS
+from halfcat.bench.measure import Row, Target
+from halfcat.cpu.runtime import thread_limit
+from halfcat.jit.loader import cpu
+
+_COLOURS = {"numpy": "#1f77b4", "torch": "#e8710a"}
+
+
+def machine() -> dict[str, Any]:
+    versions = {name: version(name) for name in (*HOSTS, "numba", "halfcat")}
+    return {"cpu": cpu()[0], "threads": thread_limit(), "python": platform.python_version(), **versions}
+
+
+def _size(nbytes: int) -> str:
+    return f"{nbytes / 2**20:.0f} MB" if nbytes >= 2**20 else f"{nbytes / 2**10:.0f} KB" if nbytes >= 2**10 else f"{nbytes} B"
+
+
+def _ratio(ratio: float) -> Text:
+    return Text(f"{ratio:.1f}x" if ratio >= 2 else f"{ratio:.2f}x", style="red" if ratio < 1 else "")
+
+
+def rows_table(suite: str, rows: Sequence[Row]) -> Table:
+    """A line for each case and host. Its ratio to the other host compares the same work on that host's arrays."""
+    hosts = list(dict.fromkeys(row.host for row in rows))
+    limited = any(row.limit for row in rows)
+    table = Table("case", title=suite, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    for heading in ("size", "inputs", "µs", "GB/s", *(f"vs {host}" for host in hosts), *["of limit"] * limited):
+        table.add_column(heading, justify="right", no_wrap=True)
+    best = {(row.group, row.name, row.host): min(row.peers.values()) for row in rows}
+    for before, row in zip([None, *rows], rows, strict=False):
+        if before is None or before.group != row.group:
+            table.add_row(Text(row.group, style="bold"))
+        repeated = before is not None and (before.group, before.name) == (row.group, row.name)
+        peers = [best.get((row.group, row.name, host)) for host in hosts]
+        table.add_row(
+            *(("", "") if repeated else (Text(f" {row.name}"), _size(row.nbytes))),
+            row.host,
+            f"{row.ours * 1e6:,.{2 if row.ours < 1e-5 else 0}f}",
+            f"{row.nbytes / row.ours / 1e9:.1f}",
+            *(_ratio(peer / row.ours) if peer else "" for peer in peers),
+            *([f"{row.limit / row.ours:.0%}"] if row.limit else []),
+        )
+    return table
+
+
+def targets_table(targets: Sequence[Target], rows: Sequence[Row]) -> Table:
+    table = Table("summary", "measured", "goal", "", box=box.SIMPLE_HEAD)
+    for target in targets:
+        if (value := target.measured(rows)) is not None:
+            met = value <= target.goal if target.at_most else value >= target.goal
+            table.add_row(target.label, f"{value:.2f}", f"{target.goal:g}", "met" if met else "[red]missed")
+    return table
+
+
+def write_json(path: Path, rows: Sequence[Row], settings: dict[str, Any]) -> None:
+    report = {"machine": machine(), "settings": settings, "rows": [asdict(row) for row in rows]}
+    path.write_text(json.dumps(report, indent=1) + "\n")
+
+
+def write_chart(path: Path, rows: Sequence[Row]) -> None:
+    """A dot for each case and a bar at each group's geometric mean."""
+    from matplotlib.figure import Figure
+
+    groups = list(dict.fromkeys((row.suite, row.group) for row in rows))
+    figure = Figure(figsize=(8, 1.3 + 0.42 * len(groups)), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    hosts = list(dict.fromkeys(row.host for row in rows))
+    for k, host in enumerate(hosts):
+        label: str | None = f"{host} inputs"
+        for i, group in enumerate(groups):
+            if ratios := [row.ratio for row in rows if (row.suite, row.group, row.host) == (*group, host)]:
+                y, colour = i + (k - (len(hosts) - 1) / 2) * 0.36, _COLOURS.get(host, "grey")
+                axes.barh(y, geometric_mean(ratios) - 1, 0.32, left=1, color=colour, alpha=0.3)
+                axes.scatter(ratios, [y] * len(ratios), 12, colour, label=label)
+                label = None
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}x")
+    axes.set_yticks(range(len(groups)), [": ".join(group) for group in groups])
+    axes.invert_yaxis()
+    axes.set_xlabel("times faster than the inputs' own library (dots: cases; bars: geometric means)")
+    axes.set_title("{cpu}, {threads} threads".format(**machine()), loc="right", fontsize="small")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    figure.savefig(path)

@@ -1,0 +1,24 @@
+"""Joins of a few bytes. Run alone, this suite never loads the kernels; after another, it uses them."""
+
+from collections.abc import Iterator
+
+from halfcat.bench.inputs import HOSTS, filled
+from halfcat.bench.joins import case_of, contest, hosted
+from halfcat.bench.measure import Case, Settings, Target
+from halfcat.bench.workloads import Work
+
+TARGETS = (
+    Target(
+        "most µs over the host",
+        0.5,
+        value=lambda row: 1e6 * (row.ours - min(row.peers.values())),
+        combine=max,
+        at_most=True,
+    ),
+)
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    for count, shape, dim, stack in ((2, (4,), 0, False), (3, (2, 8), 1, False), (8, (4, 4), 0, False), (2, (16,), 0, True)):
+        work = Work("stack" if stack else "cat", [filled(shape, salt=i) for i in range(count)], dim, stack)
+        yield case_of("tiny", work, [contest(host, work, hosted(host, work)) for host in HOSTS])
