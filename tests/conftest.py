@@ -1,6 +1,4 @@
-import numpy as np
 import pytest
-import torch
 from support import HOSTS
 
 import halfcat as hc
@@ -32,8 +30,3 @@ def kernels_only(monkeypatch):
         monkeypatch.setattr(target, "plain_joins", (refuse, refuse))
     with hc.options(delegate=False):
         yield
-
-
-@pytest.fixture(autouse=True)
-def doctest_names(doctest_namespace):
-    doctest_namespace.update(np=np, torch=torch, hc=hc)

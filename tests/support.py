@@ -36,7 +36,9 @@ class NumPy:
 
 class Torch:
     name = "torch"
-    cat, stack, permute, broadcast = map(staticmethod, (torch.cat, torch.stack, torch.permute, torch.broadcast_to))
+    cat, stack, permute, broadcast = map(
+        staticmethod, (torch.cat, torch.stack, torch.permute, torch.broadcast_to)
+    )
     steps = (1, 1, 1, 2, 3, 4, 5)
 
     @staticmethod
@@ -64,7 +66,9 @@ def as_numpy(x):
     if not isinstance(x, torch.Tensor):
         return np.array(x, order="C")
     flat = x.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format).reshape(-1)
-    raw = torch.empty(flat.shape, dtype=flat.dtype).copy_(flat).view(torch.uint8).numpy() if x.numel() else b""
+    raw = (
+        torch.empty(flat.shape, dtype=flat.dtype).copy_(flat).view(torch.uint8).numpy() if x.numel() else b""
+    )
     return np.frombuffer(raw, str(x.dtype).removeprefix("torch.")).reshape(x.shape)
 
 
@@ -88,7 +92,9 @@ def assert_same(got, expected, *, any_nan=False):
 
 def dense(rng, host, shape, dtype="float16"):
     """Random bits, so every kind of value occurs."""
-    raw = rng.integers(0, 2 if dtype == "bool" else 256, math.prod(shape) * np.dtype(dtype).itemsize, np.uint8)
+    raw = rng.integers(
+        0, 2 if dtype == "bool" else 256, math.prod(shape) * np.dtype(dtype).itemsize, np.uint8
+    )
     return host.from_bytes(raw, dtype).reshape(shape)
 
 
@@ -109,7 +115,10 @@ def draw_layout(rng, host, rank, *, writable=False):
 def laid_out(rng, host, shape, dtype, layout):
     """Returns a view of the given layout, and the array that it is a view of."""
     order, steps, margins = layout
-    padded = [max(size * abs(step), 1) + 2 * margin for size, step, margin in zip(shape, steps, margins, strict=True)]
+    padded = [
+        max(size * abs(step), 1) + 2 * margin
+        for size, step, margin in zip(shape, steps, margins, strict=True)
+    ]
     base = dense(rng, host, [padded[axis] for axis in order], dtype)
     view = host.permute(base, tuple(np.argsort(order).tolist()))
     for axis, (size, step, margin) in enumerate(zip(shape, steps.tolist(), margins.tolist(), strict=True)):
@@ -125,13 +134,17 @@ def draw_shape(rng, rank, elements):
     for left in range(rank, 0, -1):
         room = max(elements // math.prod(shape), 1)
         short = left > 1 and rng.random() < 0.5
-        shape.append(int(rng.choice([1, 2, 3, 4, 5, 8]) if short else rng.integers(1, room ** (1 / min(left, 2)) + 2)))
+        shape.append(
+            int(rng.choice([1, 2, 3, 4, 5, 8]) if short else rng.integers(1, room ** (1 / min(left, 2)) + 2))
+        )
     return [shape[axis] for axis in rng.permutation(rank)]
 
 
 def run_python(code, timeout=300, **environment):
     """Run code in a new interpreter, which must succeed, and return what it printed."""
     command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout)
+    done = subprocess.run(
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout

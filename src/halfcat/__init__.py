@@ -26,7 +26,7 @@ __all__ = [
     "stack",
     "unstack",
 ]
-_LOADED_ON_FIRST_USE = ("caffe2",)
+_LOADED_ON_FIRST_USE = ("caffe2", "distributed", "files", "math", "sparse")
 
 
 def __getattr__(name: str) -> ModuleType:

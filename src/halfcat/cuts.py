@@ -41,7 +41,9 @@ def split(
     x, host, dim, extent = _located(x, dim, axis)
     lengths: Any = sizes.tolist() if hasattr(sizes, "tolist") else sizes
     listed = hasattr(lengths, "__iter__")
-    return host.cut(x, dim, CAT, checked_sizes(lengths, extent) if listed else split_sizes(extent, index(lengths)), out)
+    return host.cut(
+        x, dim, CAT, checked_sizes(lengths, extent) if listed else split_sizes(extent, index(lengths)), out
+    )
 
 
 def chunk(x: Array, chunks: int, dim: int = 0, *, axis: int = UNSET) -> tuple[Array, ...]:

@@ -44,7 +44,9 @@ def cat(
         dim = either_name(dim, axis)
     if dim is None:
         arrays, dim = flattened(arrays), 0
-    host = BY_TYPE.get(type(arrays[0])) if (type(arrays) is list or type(arrays) is tuple) and arrays else None
+    host = (
+        BY_TYPE.get(type(arrays[0])) if (type(arrays) is list or type(arrays) is tuple) and arrays else None
+    )
     if host is None:
         arrays, host = inputs_of(arrays)
     return host.join(arrays, dim, CAT, dtype, out)  # type: ignore[arg-type]
@@ -61,7 +63,9 @@ def stack(
     """
     if axis is not UNSET:
         dim = either_name(dim, axis)
-    host = BY_TYPE.get(type(arrays[0])) if (type(arrays) is list or type(arrays) is tuple) and arrays else None
+    host = (
+        BY_TYPE.get(type(arrays[0])) if (type(arrays) is list or type(arrays) is tuple) and arrays else None
+    )
     if host is None:
         arrays, host = inputs_of(arrays)
     return host.join(arrays, dim, STACK, dtype, out)  # type: ignore[arg-type]

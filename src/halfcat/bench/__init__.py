@@ -4,5 +4,8 @@ A suite is a module of this package with ``cases(settings)``, which yields ``Cas
 time, and ``TARGETS``, a sequence of ``Target`` objects.
 """
 
-SUITES = ("joins", "cuts", "tiny", "gradients", "preallocated", "after_torch")
+SUITES = (
+    *("joins", "cuts", "tiny", "gradients", "preallocated", "after_torch"),
+    *("loader", "padding", "growth", "math", "sparse", "files", "ranks"),
+)
 DEFAULT_SUITES = ("joins", "cuts")

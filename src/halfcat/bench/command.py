@@ -37,7 +37,9 @@ def bench(
         inputs.torch.set_num_threads(threads)
     console, settings, rows = Console(), measure.Settings(quick, seed), []
     with options(threads=threads):
-        console.print(", ".join(f"{name} {value}" for name, value in report.machine().items()), highlight=False)
+        console.print(
+            ", ".join(f"{name} {value}" for name, value in report.machine().items()), highlight=False
+        )
         for name in suites or DEFAULT_SUITES:
             suite, measured = import_module(f"halfcat.bench.{name}"), []
             for count, case in enumerate(suite.cases(settings), 1):
@@ -45,7 +47,9 @@ def bench(
                 with console.status(escape(f"{name} {count}: {case.name}"), refresh_per_second=1e-3):
                     measured += measure.measure(name, case, settings)
             if measured:
-                console.print(report.rows_table(name, measured), report.targets_table(suite.TARGETS, measured))
+                console.print(
+                    report.rows_table(name, measured), report.targets_table(suite.TARGETS, measured)
+                )
             else:
                 console.print(f"{name}: skipped, because what it compares with is not installed")
             rows += measured

@@ -18,14 +18,21 @@ TARGETS = (
     Target("NumPy inputs against NumPy", 3, lambda row: row.host == "numpy"),
     Target("worst case", 0.9, combine=min),
 )
-_GROUPS = {"narrow": "narrow", "interleaved": "de-interleaving", "many small": "many pieces", "large": "large"}
+_GROUPS = {
+    "narrow": "narrow",
+    "interleaved": "de-interleaving",
+    "many small": "many pieces",
+    "large": "large",
+}
 
 
 def _contest(host: str, x: Any, dim: int, sizes: list[int] | None) -> Contest:
     ours = partial(hc.unstack, x, dim) if sizes is None else partial(hc.split, x, sizes, dim)
     peers: dict[str, Call]
     if host == "torch":
-        fused, views = (torch.unbind_copy, torch.unbind) if sizes is None else (torch.split_with_sizes_copy, torch.split)
+        fused, views = (
+            (torch.unbind_copy, torch.unbind) if sizes is None else (torch.split_with_sizes_copy, torch.split)
+        )
         arguments = ours.args
         peers = {
             f"torch {fused.__name__}": partial(fused, *arguments),

@@ -24,4 +24,6 @@ def cases(settings: Settings) -> Iterator[Case]:
             plain = contest("torch", work, inputs)
             name, peer = next(iter(plain.peers.items()))
             step = partial(_step, inputs=inputs, grad=peer().detach())
-            yield case_of(regime, work, [Contest("torch", partial(step, plain.ours), {name: partial(step, peer)})])
+            yield case_of(
+                regime, work, [Contest("torch", partial(step, plain.ours), {name: partial(step, peer)})]
+            )

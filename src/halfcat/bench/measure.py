@@ -111,7 +111,10 @@ def measure(suite: str, case: Case, settings: Settings) -> list[Row]:
                 raise AssertionError(f"{case.name}: halfcat's result differs from that of {name}")
         calls += [contest.ours, *contest.peers.values()]
     times = iter(medians([*calls, *case.limits], 0.15 if settings.quick else 0.6, case.clock or wall_clock))
-    timed = [(contest.host, next(times), {name: next(times) for name in contest.peers}) for contest in case.contests]
+    timed = [
+        (contest.host, next(times), {name: next(times) for name in contest.peers})
+        for contest in case.contests
+    ]
     fastest, limit = min(min(peers.values()) for _, _, peers in timed), min(times, default=None)
     return [
         Row(suite, case.group, case.name, host, case.nbytes, ours, peers, fastest, limit)

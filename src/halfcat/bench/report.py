@@ -27,7 +27,13 @@ def machine() -> dict[str, Any]:
 
 
 def _size(nbytes: int) -> str:
-    return f"{nbytes / 2**20:.0f} MB" if nbytes >= 2**20 else f"{nbytes / 2**10:.0f} KB" if nbytes >= 2**10 else f"{nbytes} B"
+    return (
+        f"{nbytes / 2**20:.0f} MB"
+        if nbytes >= 2**20
+        else f"{nbytes / 2**10:.0f} KB"
+        if nbytes >= 2**10
+        else f"{nbytes} B"
+    )
 
 
 def _ratio(ratio: float) -> Text:
@@ -39,7 +45,14 @@ def rows_table(suite: str, rows: Sequence[Row]) -> Table:
     hosts = list(dict.fromkeys(row.host for row in rows))
     limited = any(row.limit for row in rows)
     table = Table("case", title=suite, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
-    for heading in ("size", "inputs", "µs", "GB/s", *(f"vs {host}" for host in hosts), *["of limit"] * limited):
+    for heading in (
+        "size",
+        "inputs",
+        "µs",
+        "GB/s",
+        *(f"vs {host}" for host in hosts),
+        *["of limit"] * limited,
+    ):
         table.add_column(heading, justify="right", no_wrap=True)
     best = {(row.group, row.name, row.host): min(row.peers.values()) for row in rows}
     for before, row in zip([None, *rows], rows, strict=False):

@@ -19,6 +19,11 @@ TARGETS = (
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    for count, shape, dim, stack in ((2, (4,), 0, False), (3, (2, 8), 1, False), (8, (4, 4), 0, False), (2, (16,), 0, True)):
+    for count, shape, dim, stack in (
+        (2, (4,), 0, False),
+        (3, (2, 8), 1, False),
+        (8, (4, 4), 0, False),
+        (2, (16,), 0, True),
+    ):
         work = Work("stack" if stack else "cat", [filled(shape, salt=i) for i in range(count)], dim, stack)
         yield case_of("tiny", work, [contest(host, work, hosted(host, work)) for host in HOSTS])

@@ -65,7 +65,9 @@ def feature_rows(n: int, pick: Pick) -> Work:
 def ragged_tokens(n: int, pick: Pick) -> Work:
     count, width = _small_count(n, pick), pick(32, 8, 24)
     rows = _fit(n, count, width)
-    return Work("ragged token states", [filled((1 + i * 7 % (2 * rows - 1), width), salt=i) for i in range(count)], 0)
+    return Work(
+        "ragged token states", [filled((1 + i * 7 % (2 * rows - 1), width), salt=i) for i in range(count)], 0
+    )
 
 
 def recommender(n: int, pick: Pick) -> Work:
@@ -119,12 +121,16 @@ def decoded_images(n: int, pick: Pick) -> Work:
 
 def to_half(n: int, pick: Pick) -> Work:
     count, width = pick(4, 2, 7), pick(768, 100, 1024)
-    return Work("float32 to float16", _many(count, (_fit(n, count, width), width), "float32"), 0, dtype="float16")
+    return Work(
+        "float32 to float16", _many(count, (_fit(n, count, width), width), "float32"), 0, dtype="float16"
+    )
 
 
 def bytes_to_half(n: int, pick: Pick) -> Work:
     side = min(pick(224, 96, 299), math.isqrt(n // 12))
-    return Work("uint8 images to float16", _many(_fit(n, 3, side, side), (3, side, side), "uint8"), 0, True, "float16")
+    return Work(
+        "uint8 images to float16", _many(_fit(n, 3, side, side), (3, side, side), "uint8"), 0, True, "float16"
+    )
 
 
 def mixed_features(n: int, pick: Pick) -> Work:
@@ -135,7 +141,9 @@ def mixed_features(n: int, pick: Pick) -> Work:
 
 def to_bfloat16(n: int, pick: Pick) -> Work:
     count, width = pick(3, 2, 5), pick(512, 72, 1000)
-    return Work("float32 to bfloat16", _many(count, (_fit(n, count, width), width), "float32"), 1, dtype="bfloat16")
+    return Work(
+        "float32 to bfloat16", _many(count, (_fit(n, count, width), width), "float32"), 1, dtype="bfloat16"
+    )
 
 
 REGIMES: dict[str, tuple[Callable[[int, Pick], Work], ...]] = {

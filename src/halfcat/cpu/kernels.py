@@ -77,7 +77,12 @@ def runs(address: int) -> int:
             nbytes, count = nbytes * count, 1
     elif count < least(repeats, 16):  # keep the long loop inside
         count, repeats = repeats, count
-        target_step, source_step, target_skip, source_skip = target_skip, source_skip, target_step, source_step
+        target_step, source_step, target_skip, source_skip = (
+            target_skip,
+            source_skip,
+            target_step,
+            source_step,
+        )
     if nbytes <= 2 * CACHE_LINE:
         for i in range(repeats):
             target, source = block.target + i * target_skip, block.source + i * source_skip
@@ -186,7 +191,9 @@ def transpose_unit(family: int, width: int, height: int, breadth: int, packed: i
 
     def line(builder: ir.IRBuilder, base: ir.Value, step: ir.Value, i: ir.Value, of_pieces: bool) -> Any:
         if of_pieces:
-            return builder.add(base, load(builder, builder.add(step, builder.mul(i, WORD(PIECE_BYTES))), WORD))
+            return builder.add(
+                base, load(builder, builder.add(step, builder.mul(i, WORD(PIECE_BYTES))), WORD)
+            )
         return builder.add(base, builder.mul(i, step))
 
     def step(rows: int, cols: int) -> Any:
@@ -234,7 +241,14 @@ def transpose_unit(family: int, width: int, height: int, breadth: int, packed: i
         else:
             for row in range(0, rows, height):
                 for col in range(0, cols, breadth):
-                    many(target, target_row, source, source_col, least(row, rows - height), least(col, cols - breadth))
+                    many(
+                        target,
+                        target_row,
+                        source,
+                        source_col,
+                        least(row, rows - height),
+                        least(col, cols - breadth),
+                    )
         return 0
 
     return [kernel]

@@ -17,7 +17,6 @@ kernels, team, pool = state.Kernels(), state.Team(), state.Pool()
 #: The addresses of the core's C functions, by name. Empty until ``start``.
 core: dict[str, int] = {}
 
-_cores = 1
 _forked = False
 _torch_parallel_for = 0
 
@@ -37,6 +36,9 @@ def _usable_cores() -> int:
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
     asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return max(min(cores, int(asked)), 1) if asked.isdecimal() else cores
+
+
+_cores = _usable_cores()
 
 
 def _follow_settings() -> None:

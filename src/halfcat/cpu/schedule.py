@@ -49,7 +49,14 @@ the_kernels = symbol("halfcat_kernels", Kernels)
 
 @compiled
 def move_key(
-    family: int, width: int, rows: int, cols: int, target_row: int, target_col: int, source_row: int, source_col: int
+    family: int,
+    width: int,
+    rows: int,
+    cols: int,
+    target_row: int,
+    target_col: int,
+    source_row: int,
+    source_col: int,
 ) -> int:
     """The best kernel for a block that is not cast. ``family`` is that of its transposition, if it is one."""
     if target_col != width or width > 8:
@@ -128,19 +135,30 @@ def schedule(job: Job) -> int:
             if not contiguous or (breadth < LANES and rows != rank):
                 # Staged: gathered into contiguous scratch, cast there, and scattered.
                 dense = breadth * source_width
-                gather = move_key(TRANSPOSE, source_width, height, breadth, dense, source_width, source_row, source_col)
+                gather = move_key(
+                    TRANSPOSE, source_width, height, breadth, dense, source_width, source_row, source_col
+                )
                 form.gather, form.scatter = kernel_at(gather), kernel_at(RUNS)
                 missing = least(missing, form.gather)
                 budget = least(budget, STAGED_ELEMENTS)
         else:
             key = move_key(TRANSPOSE, width, height, breadth, target_row, target_col, source_row, source_col)
-            if table.forms + table.form_bytes == table.forms_end and table.count == whole[axis].size and axis == rank - 1 and axis:
+            if (
+                table.forms + table.form_bytes == table.forms_end
+                and table.count == whole[axis].size
+                and axis == rank - 1
+                and axis
+            ):
                 # Like pieces, each one element of the last axis, are the lines of one transposition.
                 line, step, across = axis - 1, whole[axis - 1].stride, whole[axis].stride
                 if table.cut:
-                    woven = move_key(UNWEAVE, width, table.count, dims[line].size, 0, dims[line].stride, across, step)
+                    woven = move_key(
+                        UNWEAVE, width, table.count, dims[line].size, 0, dims[line].stride, across, step
+                    )
                 else:
-                    woven = move_key(WEAVE, width, dims[line].size, table.count, step, across, dims[line].stride, width)
+                    woven = move_key(
+                        WEAVE, width, dims[line].size, table.count, step, across, dims[line].stride, width
+                    )
                 if woven & FAMILY_MASK >= WEAVE:
                     key, job.woven = woven, 1
                     form.rows, form.cols = (axis, line) if table.cut else (line, axis)

@@ -42,12 +42,20 @@ class Share(Structure):
 
 
 class Tasks(Structure):
-    _fields_ = (*words("function", "context", "threads"), ("padding", c_int64 * 13), ("shares", Share * MAX_THREADS))
+    _fields_ = (
+        *words("function", "context", "threads"),
+        ("padding", c_int64 * 13),
+        ("shares", Share * MAX_THREADS),
+    )
 
 
 the_team, hire = symbol("halfcat_team", Team), symbol("halfcat_hire")
 new_tasks, as_tasks = on_stack(Tasks), pointer_to(Tasks)
-wait, wake, step_aside = extern("PyThread_acquire_lock"), extern("PyThread_release_lock"), extern("sched_yield")
+wait, wake, step_aside = (
+    extern("PyThread_acquire_lock"),
+    extern("PyThread_release_lock"),
+    extern("sched_yield"),
+)
 
 
 @compiled

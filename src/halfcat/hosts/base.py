@@ -12,7 +12,21 @@ from halfcat.errors import CastError, ShapeError
 from halfcat.hosts.elements import KINDS, Elements
 from halfcat.plan.shapes import Shape, joined_shape, piece_shape
 from halfcat.plan.table import KIND_MASK, KIND_SHIFT, NUMBER_SHIFT, OPAQUE, UINT8
-from halfcat.plan.verdicts import CAT, CUT, ELEMENT, FRESH, GRADIENT, INPUT_BYTES, KERNEL, MODE, OUT, OVERLAP, STACK, TINY, UNAVAILABLE
+from halfcat.plan.verdicts import (
+    CAT,
+    CUT,
+    ELEMENT,
+    FRESH,
+    GRADIENT,
+    INPUT_BYTES,
+    KERNEL,
+    MODE,
+    OUT,
+    OVERLAP,
+    STACK,
+    TINY,
+    UNAVAILABLE,
+)
 
 Arrays = Sequence[Any]
 
@@ -203,7 +217,9 @@ class Host(ABC):
             raise ShapeError(f"out has shape {shape}, but shape {needed} is needed")
         for i, array in enumerate(arrays):
             if hasattr(array, "dtype") and not self.can_cast(array.dtype, out.dtype):
-                raise CastError(f"input {i} has dtype {array.dtype}, which cannot be cast to out's {out.dtype}")
+                raise CastError(
+                    f"input {i} has dtype {array.dtype}, which cannot be cast to out's {out.dtype}"
+                )
 
     def cut_on_kernels(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
         """New pieces, or a verdict."""

@@ -107,7 +107,9 @@ class NumPyHost(Host):
         tensor = getattr(_modules.get("torch"), "Tensor", ())
         if any(issubclass(kind, tensor) for kind in set(map(type, arrays))):
             i = next(i for i, array in enumerate(arrays) if isinstance(array, tensor))
-            raise TypeError(f"{label} {i} is a torch tensor, but the first input is not: hosts cannot be mixed")
+            raise TypeError(
+                f"{label} {i} is a torch tensor, but the first input is not: hosts cannot be mixed"
+            )
 
     def may_overlap(self, first: Arrays, second: Arrays) -> bool:
         pairs = ((a, b) for b in second if isinstance(b, _ndarray) for a in first if isinstance(a, _ndarray))
@@ -133,7 +135,11 @@ class NumPyHost(Host):
                 raise
         joined_shape(shapes, dim, stack=False)
         if not keywords:
-            keywords = {"dtype": np.result_type(*(getattr(array, "dtype", None) or np.asarray(array) for array in arrays))}
+            keywords = {
+                "dtype": np.result_type(
+                    *(getattr(array, "dtype", None) or np.asarray(array) for array in arrays)
+                )
+            }
         return np.concatenate(kept, axis=dim, **keywords)
 
     def cut_itself(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:

@@ -13,7 +13,17 @@ from halfcat.hosts.torch import layout
 from halfcat.hosts.torch.autograd import Cut, Joined
 from halfcat.plan.shapes import Shape
 from halfcat.plan.table import element_code
-from halfcat.plan.verdicts import ACCEPTED, DETACHED, GRADIENT, INPUT_BYTES, MODE, STACK, TINY, TINY_BYTES, UNSEEN
+from halfcat.plan.verdicts import (
+    ACCEPTED,
+    DETACHED,
+    GRADIENT,
+    INPUT_BYTES,
+    MODE,
+    STACK,
+    TINY,
+    TINY_BYTES,
+    UNSEEN,
+)
 
 #: A Python autograd function costs about what copying this many bytes saves, and this many more an input.
 RECORDED_BYTES, RECORDED_INPUT_BYTES = 2 * 1024 * 1024, 64 * 1024
@@ -132,8 +142,12 @@ class TorchHost(Host):
                 raise RuntimeError(f"out= cannot record gradients, but the input or out {i} requires them")
             if target.device != source.device:
                 raise RuntimeError(f"out {i} is on {target.device}, but the input is on {source.device}")
-            repeats = any(size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True))
-            if repeats or (not self.is_traced() and target.is_inference() and not torch.is_inference_mode_enabled()):
+            repeats = any(
+                size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True)
+            )
+            if repeats or (
+                not self.is_traced() and target.is_inference() and not torch.is_inference_mode_enabled()
+            ):
                 raise RuntimeError(f"out {i} cannot be written: it is expanded, or an inference tensor")
         for target, source in zip(targets, sources, strict=True):
             (target if target.shape == source.shape else target.resize_(source.shape)).copy_(source)

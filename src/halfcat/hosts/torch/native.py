@@ -132,11 +132,18 @@ def torch_unit(layout: Layout) -> list[Any]:
         if mode & CUT and keys == inference_keys and ask(in_inference_mode()) != 1:
             return OUT
         failed = get_dim(handle, got.rank) | get_sizes(handle, got.sizes) | get_strides(handle, got.strides)
-        failed |= get_dtype(handle, got.dtype) | get_offset(handle, got.offset) | get_nbytes(handle, got.nbytes)
+        failed |= (
+            get_dtype(handle, got.dtype) | get_offset(handle, got.offset) | get_nbytes(handle, got.nbytes)
+        )
         failed |= mutable_data(handle, got.data) if mode & CUT else const_data(handle, got.data)
         if failed or got.dtype[0] >= NUMBERS:
             return UNSEEN
-        element, rank, sizes, strides = the_elements().by_number[got.dtype[0]], got.rank[0], got.sizes[0], got.strides[0]
+        element, rank, sizes, strides = (
+            the_elements().by_number[got.dtype[0]],
+            got.rank[0],
+            got.sizes[0],
+            got.strides[0],
+        )
         view.address, view.element, view.unit = got.data[0], element, element & WIDTH_MASK
         view.rank, view.sizes, view.strides = rank, sizes, strides
         view.order = CHANNELS_LAST if 4 <= rank <= 5 and is_channels_last(view) else 0

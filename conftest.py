@@ -1,0 +1,10 @@
+import numpy as np
+import pytest
+import torch
+
+import halfcat as hc
+
+
+@pytest.fixture(autouse=True)
+def doctest_names(doctest_namespace):
+    doctest_namespace.update(np=np, torch=torch, hc=hc)
