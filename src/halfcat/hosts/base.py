@@ -44,6 +44,8 @@ class Host(ABC):
         self.copy: Callable[..., Any] = self._copy_when_cold
         self.blanks: Callable[..., Any] = self._blanks_when_cold
         self.loaded = False
+        #: Once loaded: the arguments of the host's ``natives``, or None where compiled code cannot run.
+        self.parameters: tuple[Any, ...] | None = None
         self._elements = Elements()
         self._codes: dict[Any, int] = {}
 
@@ -117,7 +119,7 @@ class Host(ABC):
         with loader.lock:
             if self.loaded:
                 return
-            parameters = self.link() if os.name == "posix" else None
+            self.parameters = parameters = self.link() if os.name == "posix" else None
             if parameters is None:
                 self.copy = self.blanks = lambda *arguments: UNAVAILABLE
             else:

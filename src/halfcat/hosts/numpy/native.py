@@ -113,5 +113,10 @@ def finish(written: int, flags: int) -> int:
     return give_errors(cast_name(), flags) if flags else 0
 
 
+def natives() -> tuple[Any, ...]:
+    """The five functions that ``entries`` asks of a host."""
+    return blocked, describe, arrange, create, finish
+
+
 def numpy_unit() -> list[Any]:
-    return entries("numpy", blocked, describe, arrange, create, finish)
+    return entries("numpy", *natives())

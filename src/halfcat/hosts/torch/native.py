@@ -114,7 +114,8 @@ def finish(written: int, flags: int) -> int:
     return 1 if answer == 0 else 0
 
 
-def torch_unit(layout: Layout) -> list[Any]:
+def natives(layout: Layout) -> tuple[Any, ...]:
+    """The five functions that ``entries`` asks of a host."""
     key_set, storage_at, data_at, deleter_at, context_at, nbytes_at, normal_keys, inference_keys = layout
 
     @compiled
@@ -181,4 +182,8 @@ def torch_unit(layout: Layout) -> list[Any]:
         delete(made[0])
         return tensor
 
-    return entries("torch", blocked, describe, arrange, create, finish)
+    return blocked, describe, arrange, create, finish
+
+
+def torch_unit(layout: Layout) -> list[Any]:
+    return entries("torch", *natives(layout))
