@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from halfcat.consuming import join_and_release
 from halfcat.hosts import BY_TYPE, inputs_of, is_tensor
 from halfcat.plan.verdicts import CAT, STACK
 
@@ -24,17 +25,29 @@ def flattened(arrays: Iterable[Any]) -> list[Any]:
     return [array.reshape(-1) if is_tensor(array) else np.ravel(array) for array in inputs_of(arrays)[0]]
 
 
+def _consumed(arrays: Any, dim: int | None, dtype: Any, out: Any) -> Any:
+    if not isinstance(arrays, list):
+        raise TypeError(f"consume=True empties a list, but the inputs are a {type(arrays).__name__}")
+    result = join_and_release(arrays, dim, dtype) if dim is not None and out is None else None
+    if result is None:
+        result = cat(arrays, dim, dtype=dtype, out=out)
+    arrays.clear()
+    return result
+
+
 def cat(
     arrays: Iterable[Array],
     dim: int | None = 0,
     *,
     dtype: Any = None,
     out: Array | None = None,
+    consume: bool = False,
     axis: int | None = UNSET,
 ) -> Array:
     """Join arrays or tensors along an existing axis, as ``np.concatenate`` and ``torch.cat`` do.
 
     ``dtype`` casts in the same pass. ``dim=None`` flattens the inputs, and one of shape (0,) is skipped.
+    ``consume=True`` empties the list, letting go of each input as soon as it has been copied.
 
     >>> hc.cat([np.ones((2, 1), np.float16), np.zeros((2, 2), np.float16)], dim=1)
     array([[1., 0., 0.],
@@ -42,6 +55,8 @@ def cat(
     """
     if axis is not UNSET:
         dim = either_name(dim, axis)
+    if consume:
+        return _consumed(arrays, dim, dtype, out)
     if dim is None:
         arrays, dim = flattened(arrays), 0
     host = (
@@ -49,7 +64,7 @@ def cat(
     )
     if host is None:
         arrays, host = inputs_of(arrays)
-    return host.join(arrays, dim, CAT, dtype, out)  # type: ignore[arg-type]
+    return host.join(arrays, dim, CAT, dtype, out)
 
 
 def stack(
@@ -68,4 +83,4 @@ def stack(
     )
     if host is None:
         arrays, host = inputs_of(arrays)
-    return host.join(arrays, dim, STACK, dtype, out)  # type: ignore[arg-type]
+    return host.join(arrays, dim, STACK, dtype, out)

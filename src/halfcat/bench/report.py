@@ -41,7 +41,7 @@ def _ratio(ratio: float) -> Text:
 
 
 def rows_table(suite: str, rows: Sequence[Row]) -> Table:
-    """A line for each case and host. Its ratio to the other host compares the same work on that host's arrays."""
+    """A line for each case and host. The ratio to the other host is to the same work on its arrays."""
     hosts = list(dict.fromkeys(row.host for row in rows))
     limited = any(row.limit for row in rows)
     table = Table("case", title=suite, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))

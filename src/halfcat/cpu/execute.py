@@ -7,7 +7,7 @@ from halfcat.cpu.schedule import STAGED_ELEMENTS, schedule
 from halfcat.cpu.state import Block, Job
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to
-from halfcat.jit.system import atomic_or, call, ceiling, least, most, quotient
+from halfcat.jit.system import atomic_or, call, ceiling, least, most, prefetch, quotient
 from halfcat.plan.build import new_axes, simplify
 from halfcat.plan.table import WIDTH_MASK, Form
 
@@ -45,22 +45,24 @@ def copy_tile(address: int, number: int) -> int:
     table = job.table
     rank, axis, cut, whole, pieces = table.rank, table.axis, table.cut, table.whole.dims, table.pieces
     corner, sizes, index, block = new_axes(), new_axes(), new_axes(), new_block()
+    block.width, block.stream = table.whole.element & WIDTH_MASK, job.stream
     origin = table.address
     for d in range(rank - 1, -1, -1):
-        outer = quotient(number, ceiling(whole[d].size, job.tile[d])) if number else 0
-        corner[d] = (number - outer * ceiling(whole[d].size, job.tile[d])) * job.tile[d] if number else 0
-        sizes[d], index[d], number = least(job.tile[d], whole[d].size - corner[d]), 0, outer
+        tiles = ceiling(whole[d].size, job.tile[d]) if number else 1
+        rest = quotient(number, tiles)
+        corner[d], index[d], number = (number - rest * tiles) * job.tile[d], 0, rest
+        sizes[d] = least(job.tile[d], whole[d].size - corner[d])
         origin += corner[d] * whole[d].stride
     sizes[rank] = 1
     low, high, whole_step = corner[axis], corner[axis] + sizes[axis], whole[axis].stride
-    block.width, block.stream = table.whole.element & WIDTH_MASK, job.stream
 
     first, end = 0, table.count
-    while end - first > 1:  # find the last piece that starts at or before the tile
+    while first < end:  # find the first piece that ends after the tile's start
         middle = (first + end) >> 1
-        first, end = (middle, end) if pieces[middle].start <= low else (first, middle)
+        passed = pieces[middle].start + pieces[middle].extent <= low
+        first, end = (middle + 1, end) if passed else (first, middle)
 
-    flags = known = shift = outer = 0
+    flags = known = shift = outer = missed = 0
     for i in range(first, table.count):
         piece = pieces[i]
         if piece.start >= high:
@@ -68,16 +70,19 @@ def copy_tile(address: int, number: int) -> int:
         form = piece.form
         dims, rows, cols = form.dims, form.rows, form.cols
         if address_of(form) != known:
-            known, shift, outer = address_of(form), 0, 0
+            known, shift, outer, missed = address_of(form), 0, 0, 0
             for d in range(rank):
                 if d != axis:
-                    shift += corner[d] * dims[d].stride
-                outer |= d != rows and d != cols and (dims[d].size if d == axis else sizes[d]) > 1
+                    sizes[d] = least(job.tile[d], dims[d].size - corner[d])
+                    shift, missed = shift + corner[d] * dims[d].stride, missed | (sizes[d] <= 0)
+                outer |= d != rows and d != cols and dims[d].size > 1
             target, source = (dims, whole) if cut else (whole, dims)
             block.target_row, block.target_col = target[rows].stride, target[cols].stride
             block.source_row, block.source_col = source[rows].stride, source[cols].stride
+        if missed:
+            continue
         start = most(piece.start, low)
-        in_whole, in_piece = origin + (start - low) * whole_step, shift
+        in_whole, in_piece = origin + form.offset + (start - low) * whole_step, shift
         if job.woven:
             if cut:
                 block.target_row = address_of(piece)
@@ -86,6 +91,10 @@ def copy_tile(address: int, number: int) -> int:
         else:
             sizes[axis] = least(piece.start + piece.extent, high) - start
             in_piece += piece.address + (start - piece.start) * dims[axis].stride
+            if job.ahead and i + job.ahead < table.count:
+                coming = pieces[i + job.ahead].address + shift
+                for line in range(0, job.fetched, 64):
+                    prefetch(coming + line)
         block.rows, block.cols = sizes[rows], sizes[cols]
         d = 0
         while d >= 0:

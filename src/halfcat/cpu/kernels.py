@@ -10,18 +10,31 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from halfcat.cpu import vectors
-from halfcat.cpu.state import LANES, PACKED_SOURCE, PACKED_TARGET, UNWEAVE, WEAVE, Block
-from halfcat.cpu.vectors import integers, load, offset, regroup, shuffle, store
+from halfcat.cpu.state import LANES, PACKED_NEITHER, PACKED_SOURCE, PACKED_TARGET, UNWEAVE, WEAVE, Block
+from halfcat.cpu.vectors import (
+    CACHE_LINE,
+    REGISTER_BYTES,
+    integers,
+    load,
+    offset,
+    permute,
+    regroup,
+    shuffle,
+    store,
+    store_all,
+)
 from halfcat.jit.compiler import compiled
-from halfcat.jit.loader import cpu
 from halfcat.jit.structs import WORD, pointer_to, primitive
 from halfcat.jit.system import least, memcpy
 from halfcat.plan.table import KIND_WIDTHS, PIECE_BYTES
 
-CACHE_LINE = 64
-REGISTER_BYTES = 64 if "+avx512bw" in cpu()[1] else 32 if "+avx2" in cpu()[1] else 16
 #: From this length a run is worth the call and start-up of memcpy.
 LONG_RUN = 2048
+#: From this length a run is streamed even though its ragged ends go through the cache.
+STREAMED_RUN = 1024
+#: From this length a run of whole cache lines is streamed. Shorter ones scatter memory's write bursts.
+STREAMED_LINES = 256
+THIN = 4
 
 as_block = pointer_to(Block)
 
@@ -64,6 +77,11 @@ def short_runs(
 
 
 @compiled
+def is_streamed(target: int, nbytes: int) -> bool:
+    return nbytes >= STREAMED_RUN or (nbytes >= STREAMED_LINES and (target | nbytes) % CACHE_LINE == 0)
+
+
+@compiled
 def runs(address: int) -> int:
     """Any block, as runs of bytes: its rows if they are contiguous, otherwise its elements."""
     block = as_block(address)
@@ -88,16 +106,16 @@ def runs(address: int) -> int:
             target, source = block.target + i * target_skip, block.source + i * source_skip
             short_runs(target, source, count, nbytes, target_step, source_step)
         return 0
-    last = nbytes - CACHE_LINE
+    last, stream = nbytes - CACHE_LINE, block.stream & is_streamed(block.target | target_step, nbytes)
     for i in range(count):
         target, source = block.target + i * target_step, block.source + i * source_step
-        if nbytes >= LONG_RUN and not block.stream:
+        if nbytes >= LONG_RUN and not stream:
             memcpy(target, source, nbytes)
             continue
         at = -target & CACHE_LINE - 1
         if at:
             move_line(target, source)
-        if nbytes >= LONG_RUN:
+        if stream:
             while at <= last:
                 stream_line(target + at, source + at)
                 at += CACHE_LINE
@@ -114,7 +132,7 @@ def runs_unit() -> list[Any]:
 
 
 def _along_rows(step: Any, target_width: int, source_step: int) -> list[Any]:
-    """A kernel for blocks with contiguous target rows, from ``step(lanes)(builder, target, source)``."""
+    """A kernel for contiguous target rows, from ``step(lanes)(builder, target, source, stream)``."""
     many, one = primitive(step(LANES)), primitive(step(1))
 
     @compiled
@@ -125,11 +143,17 @@ def _along_rows(step: Any, target_width: int, source_step: int) -> list[Any]:
             target, source = block.target + row * block.target_row, block.source + row * block.source_row
             if cols < LANES:
                 for col in range(cols):
-                    flags |= one(target + col * target_width, source + col * source_step)
-            else:
-                for col in range(0, cols, LANES):
-                    at = least(col, cols - LANES)
-                    flags |= many(target + at * target_width, source + at * source_step)
+                    flags |= one(target + col * target_width, source + col * source_step, 0)
+                continue
+            # In a long row, the second step starts on a cache line of the target.
+            col = (-target & CACHE_LINE - 1) // target_width if cols * target_width >= STREAMED_RUN else 0
+            stream = block.stream & is_streamed(target, cols * target_width)
+            for head in range(0, col, LANES):
+                flags |= many(target + head * target_width, source + head * source_step, 0)
+            while col < cols:
+                at = least(col, cols - LANES)
+                flags |= many(target + at * target_width, source + at * source_step, stream)
+                col += LANES
         return flags
 
     return [kernel]
@@ -139,7 +163,7 @@ def line_unit(width: int, stride: int) -> list[Any]:
     """Rows whose source elements lie ``stride`` elements apart: repeated, reversed or every few."""
 
     def step(lanes: int) -> Any:
-        def build(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
+        def build(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, stream: ir.Value) -> None:
             low, span = min(0, stride * (lanes - 1)), abs(stride) * (lanes - 1) + 1
             length = 1 << span.bit_length() - 1  # two loads of this length cover the span exactly
             head, tail = (
@@ -147,8 +171,9 @@ def line_unit(width: int, stride: int) -> list[Any]:
                 for start in (0, span - length)
             )
             wanted = (i * stride - low for i in range(lanes))
-            picks = (i if i < length else i + 2 * length - span for i in wanted)
-            store(builder, target, shuffle(builder, head, tail, picks))
+            picks = [i if i < length else i + 2 * length - span for i in wanted]
+            row = permute(builder, [head, tail], picks) if stride else shuffle(builder, head, head, picks)
+            store_all(builder, [(target, row)], stream)
 
         return build
 
@@ -159,10 +184,10 @@ def convert_unit(source_kind: int, target_kind: int) -> list[Any]:
     """Contiguous rows of one kind into contiguous rows of another."""
 
     def step(lanes: int) -> Any:
-        def build(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> ir.Value:
+        def build(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, stream: ir.Value) -> ir.Value:
             raw = load(builder, source, integers(KIND_WIDTHS[source_kind], lanes))
             result, flags = vectors.cast(builder, raw, source_kind, target_kind)
-            store(builder, target, result)
+            store_all(builder, [(target, result)], stream)
             return flags
 
         return build
@@ -173,7 +198,7 @@ def convert_unit(source_kind: int, target_kind: int) -> list[Any]:
 def _transposed(builder: ir.IRBuilder, columns: list[ir.Value], width: int) -> list[ir.Value]:
     """The rows of a matrix, end to end in a few vectors, from a power of two of columns."""
     total = len(columns) * columns[0].type.count
-    lanes = min(REGISTER_BYTES // width, total // 2)
+    lanes = min(REGISTER_BYTES // width, max(total // 2, 1))
     parts = regroup(builder, columns, lanes)
     zips = [[i // 2 + start + i % 2 * lanes for i in range(lanes)] for start in (0, lanes // 2)]
     for _ in range(len(columns).bit_length() - 1):  # each riffle moves one bit of the column index
@@ -196,9 +221,9 @@ def transpose_unit(family: int, width: int, height: int, breadth: int, packed: i
             )
         return builder.add(base, builder.mul(i, step))
 
-    def step(rows: int, cols: int) -> Any:
+    def step(rows: int, cols: int, packed: int) -> Any:
         def build(builder: ir.IRBuilder, *args: ir.Value) -> None:
-            target, target_row, source, source_col, row, col = args
+            target, target_row, source, source_col, row, col, stream = args
             target = builder.add(target, builder.mul(col, WORD(width)))
             source = builder.add(source, builder.mul(row, WORD(width)))
             sources = [
@@ -209,46 +234,64 @@ def transpose_unit(family: int, width: int, height: int, breadth: int, packed: i
                 line(builder, target, target_row, offset(builder, row, i, 1), family == UNWEAVE)
                 for i in range(rows)
             ]
-            if rows * cols == 1:
-                results = [load(builder, sources[0], integers(width, 1))]
-            elif packed == PACKED_SOURCE:
-                both = load(builder, sources[0], integers(width, rows * cols))
-                results = [shuffle(builder, both, both, range(i, rows * cols, rows)) for i in range(rows)]
+            if packed == PACKED_SOURCE:
+                parts = [
+                    load(builder, offset(builder, sources[0], i, cols * width), integers(width, cols))
+                    for i in range(rows)
+                ]
+                results = [permute(builder, parts, [*range(i, rows * cols, rows)]) for i in range(rows)]
             else:
                 columns = [load(builder, at, integers(width, rows)) for at in sources]
                 if packed == PACKED_TARGET:
-                    both = vectors.concatenate(builder, columns)
-                    picks = (i % cols * rows + i // cols for i in range(rows * cols))
-                    results = [shuffle(builder, both, both, picks)]
+                    picks = [i % cols * rows + i // cols for i in range(rows * cols)]
+                    results = [
+                        permute(builder, columns, picks[i * rows : (i + 1) * rows]) for i in range(cols)
+                    ]
+                    targets = [offset(builder, targets[0], i, rows * width) for i in range(cols)]
                 else:
                     results = regroup(builder, _transposed(builder, columns, width), cols)
-            for at, result in zip(targets, results, strict=False):
-                store(builder, at, result)
+            store_all(builder, list(zip(targets, results, strict=True)), stream)
 
         return primitive(build)
 
-    many, one = step(height, breadth), step(1, 1)
+    def sweep(rows: int, cols: int, packed: int = PACKED_NEITHER) -> Any:
+        """A function that copies a block in steps of this size, and is true, if the block holds one."""
+        one_step = step(rows, cols, packed)
 
-    @compiled
-    def kernel(address: int) -> int:
-        block = as_block(address)
-        rows, cols, target, source = block.rows, block.cols, block.target, block.source
-        target_row, source_col = block.target_row, block.source_col
-        if rows < height or cols < breadth:
-            for row in range(rows):
-                for col in range(cols):
-                    one(target, target_row, source, source_col, row, col)
-        else:
-            for row in range(0, rows, height):
-                for col in range(0, cols, breadth):
-                    many(
+        @compiled
+        def swept(block: Block) -> bool:
+            last_row, last_col, stream = block.rows - rows, block.cols - cols, block.stream
+            if last_row < 0 or last_col < 0:
+                return False
+            target, target_row, source, source_col = (
+                block.target,
+                block.target_row,
+                block.source,
+                block.source_col,
+            )
+            for row in range(0, last_row + rows, rows):
+                for col in range(0, last_col + cols, cols):
+                    one_step(
                         target,
                         target_row,
                         source,
                         source_col,
-                        least(row, rows - height),
-                        least(col, cols - breadth),
+                        least(row, last_row),
+                        least(col, last_col),
+                        stream,
                     )
+            return True
+
+        return swept
+
+    # The edge of a tile or a piece can leave a block thinner than a full step.
+    full, thin, single = sweep(height, breadth, packed), sweep(THIN, THIN), sweep(1, 1)
+
+    @compiled
+    def kernel(address: int) -> int:
+        block = as_block(address)
+        if not full(block) and not thin(block):
+            single(block)
         return 0
 
     return [kernel]

@@ -134,7 +134,7 @@ def start() -> None:
         for name, struct in shared.items():
             loader.publish(f"halfcat_{name}", struct)
         loader.publish_object("halfcat_hire", hire)
-        functions = {}
+        functions: dict[str, int] = {}
         for name in ("pool", "threads", "execute"):
             functions |= loader.load(f"halfcat.cpu.{name}", f"{name}_unit")
         for name, address in functions.items():

@@ -24,9 +24,11 @@ from halfcat.jit.compiler import compiled
 from halfcat.jit.system import ceiling, floor_power_of_two, least, most, quotient, symbol
 from halfcat.plan.build import as_form
 from halfcat.plan.table import KIND_MASK, KIND_SHIFT, WIDTH_MASK
+from halfcat.plan.verdicts import INPUT_BYTES, TINY_BYTES
 
-#: A tile's size. Trades the cost of starting one against staying in cache and sharing out evenly.
-TILE_BYTES = 64 * 1024
+#: Bounds on a tile, which is an eighth of the whole. Larger ones prefetch better; smaller ones stay in
+#: cache from one piece to the next, and share out more evenly.
+SMALL_TILE_BYTES, LARGE_TILE_BYTES = 128 * 1024, 256 * 1024
 #: A tile's elements when a cast is staged, which bounds the stack space that staging takes.
 STAGED_ELEMENTS = 8 * 1024
 #: Bytes of one piece that a tile should hold, to repay the call of a kernel.
@@ -39,6 +41,8 @@ THREAD_BYTES = 192 * 1024
 RUN_COST = 32
 #: From this size the result would not stay in cache, so it is streamed past it.
 STREAM_BYTES = 24 * 1024 * 1024
+#: From this size small pieces are unlikely to be in cache, so they are fetched ahead.
+PREFETCH_BYTES = 2 * 1024 * 1024
 #: The most short rows or columns that are shuffled as one packed stream.
 MAX_PACKED = 8
 #: The side of a square transposed in registers.
@@ -99,7 +103,9 @@ def schedule(job: Job) -> int:
         elements *= whole[d].size
         tile[d] = 1
     job.bytes, job.woven = elements * width, 0
-    budget, run, missing = quotient(TILE_BYTES, width), job.bytes, 0
+    budget = quotient(most(least(job.bytes >> 3, LARGE_TILE_BYTES), SMALL_TILE_BYTES), width)
+    run, missing = job.bytes, 0
+    job.frugal &= job.bytes + table.count * INPUT_BYTES < TINY_BYTES
 
     at = table.forms
     while at < table.forms_end:
@@ -143,6 +149,8 @@ def schedule(job: Job) -> int:
                 budget = least(budget, STAGED_ELEMENTS)
         else:
             key = move_key(TRANSPOSE, width, height, breadth, target_row, target_col, source_row, source_col)
+            if job.frugal and kernel_at(key) < 0:
+                key = RUNS
             if (
                 table.forms + table.form_bytes == table.forms_end
                 and table.count == whole[axis].size
@@ -159,7 +167,7 @@ def schedule(job: Job) -> int:
                     woven = move_key(
                         WEAVE, width, dims[line].size, table.count, step, across, dims[line].stride, width
                     )
-                if woven & FAMILY_MASK >= WEAVE:
+                if woven & FAMILY_MASK >= WEAVE and not (job.frugal and kernel_at(woven) < 0):
                     key, job.woven = woven, 1
                     form.rows, form.cols = (axis, line) if table.cut else (line, axis)
                     tile[line] = tile[axis] = quotient(THICK_BYTES, width)
@@ -172,7 +180,7 @@ def schedule(job: Job) -> int:
     visit = job.bytes
     for d in range(axis):
         visit = quotient(visit, whole[d].size)
-    visit = most(quotient(visit, table.count), 1)
+    visit = piece_run = most(quotient(visit, table.count), 1)
     for d in range(axis - 1, -1, -1):
         tile[d] = most(tile[d], least(whole[d].size, ceiling(VISIT_BYTES, visit)))
         visit *= tile[d]
@@ -197,8 +205,13 @@ def schedule(job: Job) -> int:
             tile[d] = least(room, ceiling(tile[d], count) + 63 & -64)  # even, and whole vectors
             job.tiles *= ceiling(whole[d].size, tile[d])
         size *= tile[d]
+        if d < axis:
+            piece_run *= tile[d]
 
     work = job.bytes + quotient(job.bytes, run) * RUN_COST
     job.threads = most(quotient(work, THREAD_BYTES), 1)
     job.stream = job.bytes >= STREAM_BYTES
+    job.ahead, job.fetched = 0, piece_run
+    if piece_run <= 2 * VISIT_BYTES and job.bytes > PREFETCH_BYTES:
+        job.ahead = ceiling(VISIT_BYTES, piece_run)
     return -missing

@@ -47,8 +47,10 @@ class Job(Structure):
     _fields_ = (
         ("table", POINTER(Table)),
         *words("tiles", "threads", "bytes"),
+        *words("frugal"),  # set by the caller, and kept if the job is too small to load kernels for
         *words("woven"),  # one kernel call spans many pieces
         *words("stream"),  # long runs bypass the cache
+        *words("ahead", "fetched"),  # how many pieces ahead to prefetch, and how many bytes of each
         ("flags", Atomic),
         ("tile", c_int64 * AXES),
     )

@@ -4,6 +4,8 @@ These functions write instructions for a ``primitive``. LLVM splits a vector to 
 """
 
 from collections.abc import Iterable
+from functools import reduce
+from typing import Any
 
 from llvmlite import ir
 
@@ -15,6 +17,8 @@ from halfcat.plan.table import BFLOAT16, FLOAT16, FLOAT32, UINT8
 # Without an instruction for it, LLVM converts halves by a library call that may not be linked.
 HAS_HALF_CONVERSION = not {"+f16c", "+fp-armv8"}.isdisjoint(cpu()[1].split(","))
 
+CACHE_LINE = 64
+REGISTER_BYTES = 64 if "+avx512bw" in cpu()[1] else 32 if "+avx2" in cpu()[1] else 16
 FLOAT32_INFINITY = 0x7F800000
 # As float32 bits: the least value that rounds to infinity in float16, and the least normal float16.
 FLOAT16_OVERFLOW, FLOAT16_NORMAL = 0x477FF000, 0x38800000
@@ -42,10 +46,29 @@ def load(builder: ir.IRBuilder, address: ir.Value, vector: ir.Type) -> ir.Value:
 
 
 def store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value, *, stream: bool = False) -> None:
-    """A streaming store bypasses the cache and needs an address aligned to a cache line."""
-    written = builder.store(value, builder.inttoptr(address, value.type.as_pointer()), 64 if stream else 1)
-    if stream:
-        written.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+    """A streaming store bypasses the cache. It takes whole cache lines at an aligned address."""
+    if not stream:
+        builder.store(value, builder.inttoptr(address, value.type.as_pointer()), 1)
+        return
+    for i, line in enumerate(regroup(builder, [value], CACHE_LINE * 8 // value.type.element.width)):
+        slot = builder.inttoptr(offset(builder, address, i, CACHE_LINE), line.type.as_pointer())
+        hint = builder.module.add_metadata([ir.IntType(32)(1)])
+        builder.store(line, slot, CACHE_LINE).set_metadata("nontemporal", hint)
+
+
+def store_all(builder: ir.IRBuilder, stores: list[tuple[ir.Value, ir.Value]], stream: ir.Value) -> None:
+    """Store each (address, vector): past the cache if ``stream`` is 1 and all are whole cache lines."""
+    vector = stores[0][1].type
+    if vector.count * vector.element.width % (8 * CACHE_LINE):
+        for address, value in stores:
+            store(builder, address, value)
+        return
+    misfit = builder.and_(reduce(builder.or_, (address for address, _ in stores)), WORD(CACHE_LINE - 1))
+    with builder.if_else(builder.icmp_unsigned("<", misfit, stream)) as branches:
+        for branch, streamed in zip(branches, (True, False), strict=True):
+            with branch:
+                for address, value in stores:
+                    store(builder, address, value, stream=streamed)
 
 
 def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Iterable[int]) -> ir.Value:
@@ -54,10 +77,12 @@ def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Ite
 
 
 def concatenate(builder: ir.IRBuilder, parts: list[ir.Value]) -> ir.Value:
-    """Vectors of one type end to end, padded to a power of two of them."""
+    """A power of two of like vectors, end to end."""
     while len(parts) > 1:
-        pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
-        parts = [shuffle(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+        parts = [
+            shuffle(builder, a, b, range(2 * a.type.count))
+            for a, b in zip(parts[::2], parts[1::2], strict=True)
+        ]
     return parts[0]
 
 
@@ -68,6 +93,27 @@ def regroup(builder: ir.IRBuilder, parts: list[ir.Value], lanes: int) -> list[ir
         group = lanes // length
         return [concatenate(builder, parts[i : i + group]) for i in range(0, len(parts), group)]
     return [shuffle(builder, v, v, range(i, i + lanes)) for v in parts for i in range(0, length, lanes)]
+
+
+def permute(builder: ir.IRBuilder, parts: list[ir.Value], picks: list[int]) -> ir.Value:
+    """A vector of the picked lanes of ``parts``, which are numbered end to end.
+
+    Each register of the result is built by two-input shuffles, since LLVM does larger ones lane by lane.
+    """
+    lanes = min(REGISTER_BYTES * 8 // parts[0].type.element.width, parts[0].type.count, len(picks))
+    registers, results = regroup(builder, parts, lanes), []
+    for start in range(0, len(picks), lanes):
+        wanted = [divmod(pick, lanes) for pick in picks[start : start + lanes]]
+        first, *others = dict.fromkeys(register for register, _ in wanted)
+        result, kept = registers[first], [lane for _, lane in wanted]
+        for other in others or [first]:
+            chosen = (
+                lanes + lane if register == other else keep
+                for (register, lane), keep in zip(wanted, kept, strict=True)
+            )
+            result, kept = shuffle(builder, result, registers[other], chosen), list(range(lanes))
+        results.append(result)
+    return concatenate(builder, results)
 
 
 class Bits:
@@ -161,25 +207,44 @@ def any_lane(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
     return builder.icmp_unsigned("!=", packed, packed.type(0))
 
 
+def _to_float16_exactly(builder: ir.IRBuilder, bits: Bits, rounded: ir.Value, source: int) -> tuple[Any, Any]:
+    size = bits & 0x7FFFFFFF
+    payload = size >> 13 & 0x3FF if source == FLOAT32 else size & 0 | 0x200
+    nan = payload.unless(payload.test("==", 0), 1) | bits >> 16 & 0x8000 | 0x7C00
+    result = builder.select(size.test(">", FLOAT32_INFINITY), builder.trunc(nan.value, rounded.type), rounded)
+    overflow = (size - FLOAT16_OVERFLOW).test("<", FLOAT32_INFINITY - FLOAT16_OVERFLOW)
+    flags = builder.select(any_lane(builder, overflow), WORD(OVERFLOW), WORD(0))
+    if source == FLOAT32:
+        inexact = bits.test("!=", bits_of(builder, widen(builder, rounded, FLOAT16)))
+        underflow = any_lane(builder, builder.and_(inexact, size.test("<", FLOAT16_NORMAL)))
+        flags = builder.or_(flags, builder.select(underflow, WORD(UNDERFLOW), WORD(0)))
+    return result, flags
+
+
 def cast(builder: ir.IRBuilder, raw: ir.Value, source: int, target: int) -> tuple[ir.Value, ir.Value]:
     """Cast as NumPy does on x86, NaN payloads included. Returns the lanes and the errors it would flag."""
     values = widen(builder, raw, source)
-    result, flags = narrow(builder, values, target), WORD(0)
-    before = bits_of(builder, raw)
+    usual, bits = (narrow(builder, values, target), WORD(0)), bits_of(builder, values)
+    size = bits & 0x7FFFFFFF
     if (source, target) == (FLOAT16, FLOAT32):
-        unchanged = before << 13 & 0x7FE000 | (before & 0x8000) << 16 | FLOAT32_INFINITY
-        result = bits_of(builder, values).unless((before & 0x7FFF).test(">", 0x7C00), unchanged).value
+        rare = size.test(">", FLOAT32_INFINITY)
     elif target == FLOAT16 and source != UINT8:
-        bits = bits_of(builder, values)
-        size = bits & 0x7FFFFFFF
-        payload = size >> 13 & 0x3FF if source == FLOAT32 else size & 0 | 0x200
-        nan = payload.unless(payload.test("==", 0), 1) | bits >> 16 & 0x8000 | 0x7C00
-        rounded, is_nan = result, size.test(">", FLOAT32_INFINITY)
-        result = builder.select(is_nan, builder.trunc(nan.value, result.type), result)
-        overflow = (size - FLOAT16_OVERFLOW).test("<", FLOAT32_INFINITY - FLOAT16_OVERFLOW)
-        flags = builder.select(any_lane(builder, overflow), WORD(OVERFLOW), flags)
-        if source == FLOAT32:
-            inexact = bits.test("!=", bits_of(builder, widen(builder, rounded, FLOAT16)))
-            underflow = any_lane(builder, builder.and_(inexact, size.test("<", FLOAT16_NORMAL)))
-            flags = builder.or_(flags, builder.select(underflow, WORD(UNDERFLOW), WORD(0)))
+        outside = (size - FLOAT16_NORMAL).test(">=", FLOAT16_OVERFLOW - FLOAT16_NORMAL)
+        rare = builder.and_(outside, size.test("!=", 0))
+    else:
+        return usual
+    before = builder.block
+    with builder.if_then(any_lane(builder, rare), likely=False):
+        if target == FLOAT16:
+            exact = _to_float16_exactly(builder, bits, usual[0], source)
+        else:  # the CPU has made a signalling NaN quiet
+            exact = (
+                bits.unless(rare, bits & 0xFF800000 | (bits_of(builder, raw) & 0x3FF) << 13).value,
+                WORD(0),
+            )
+        inside = builder.block
+    result, flags = (builder.phi(value.type) for value in usual)
+    for phi, common, special in zip((result, flags), usual, exact, strict=True):
+        phi.add_incoming(common, before)
+        phi.add_incoming(special, inside)
     return result, flags

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from halfcat.hosts.base import Host
+from halfcat.hosts.base import Host, is_traced
 from halfcat.hosts.numpy.host import NUMPY
 from halfcat.plan.shapes import joined_shape
 
@@ -19,15 +19,22 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
-def host_of(array: object) -> Host:
-    """torch for a tensor. NumPy for all else, since it converts lists and dispatches on duck arrays."""
-    if not is_tensor(array):
-        return NUMPY
+def _torch_host() -> Host:
     from halfcat.hosts.torch.host import TORCH
 
-    if type(array) in TORCH.plain_types and not TORCH.is_traced():
-        BY_TYPE[type(array)] = TORCH
+    if not is_traced():
+        BY_TYPE.update(dict.fromkeys(TORCH.plain_types, TORCH))
     return TORCH
+
+
+def host_of(array: object) -> Host:
+    """torch for a tensor. NumPy for all else, since it converts lists and dispatches on duck arrays."""
+    return _torch_host() if is_tensor(array) else NUMPY
+
+
+def host_of_dtype(dtype: object) -> Host:
+    torch = sys.modules.get("torch")
+    return _torch_host() if torch and isinstance(dtype, torch.dtype) else NUMPY
 
 
 def inputs_of(arrays: Iterable[Any]) -> tuple[Sequence[Any], Host]:

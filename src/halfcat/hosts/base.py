@@ -1,77 +1,53 @@
 """The route of a join or a cut: to the kernels if they take it, and otherwise to the host."""
 
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from functools import reduce
+import sys
+from abc import abstractmethod
+from collections.abc import Callable
 from operator import index
 from typing import Any
 
-from halfcat.cpu import runtime
 from halfcat.errors import CastError, ShapeError
-from halfcat.hosts.elements import KINDS, Elements
+from halfcat.hosts.binding import Arrays, Binding
 from halfcat.plan.shapes import Shape, joined_shape, piece_shape
-from halfcat.plan.table import KIND_MASK, KIND_SHIFT, NUMBER_SHIFT, OPAQUE, UINT8
 from halfcat.plan.verdicts import (
     CAT,
     CUT,
-    ELEMENT,
     FRESH,
     GRADIENT,
     INPUT_BYTES,
-    KERNEL,
     MODE,
-    OUT,
     OVERLAP,
     STACK,
-    TINY,
-    UNAVAILABLE,
+    TINY_BYTES,
 )
 
-Arrays = Sequence[Any]
+DYNAMO = "torch._dynamo"
+_modules = sys.modules
 
 
-class Host(ABC):
+def is_traced() -> bool:
+    """Whether torch.compile is reading this code. It must not meet a compiled function."""
+    return DYNAMO in _modules and _modules["torch"].compiler.is_dynamo_compiling()
+
+
+class Host(Binding):
     """A library of arrays. Subclasses say how to read its arrays and how it does the work itself."""
 
-    name: str
     title: str
+    array_type: type
+    int32: Any
+    int64: Any
     #: The host's own cat and stack, indexed by CAT and STACK.
     plain_joins: tuple[Callable[..., Any], Callable[..., Any]]
 
     def __init__(self) -> None:
-        # The builtins of `entries`. Until a call repays loading them, stand-ins answer for them.
-        self.copy: Callable[..., Any] = self._copy_when_cold
-        self.blanks: Callable[..., Any] = self._blanks_when_cold
-        self.loaded = False
-        #: Once loaded: the arguments of the host's ``natives``, or None where compiled code cannot run.
-        self.parameters: tuple[Any, ...] | None = None
-        self._elements = Elements()
-        self._codes: dict[Any, int] = {}
+        super().__init__()
+        #: ``join(arrays, dim, mode, dtype, out)``: a cat, or with STACK as the mode, a stack.
+        self.join: Callable[..., Any] = self._join_when_cold
 
-    @abstractmethod
-    def is_traced(self) -> bool:
-        """Whether torch.compile is reading this code. It must not meet a compiled function."""
-
-    @abstractmethod
-    def glance(self, arrays: Arrays, work: int) -> int:
-        """A verdict without compiled code: ACCEPTED if these arrays and ``work`` more bytes repay loading it."""
-
-    @abstractmethod
-    def link(self) -> tuple[Any, ...] | None:
-        """Publish what the compiled half needs. Returns its unit's parameters, or None if it cannot run."""
-
-    @abstractmethod
-    def element_codes(self) -> dict[Any, int]:
-        """The element code for each spelling of each dtype that the kernels move."""
-
-    @abstractmethod
-    def promote(self, first: Any, second: Any) -> Any:
-        """The dtype of a join of two dtypes, or None."""
-
-    @abstractmethod
-    def can_cast(self, source: Any, target: Any) -> bool:
-        """Whether a join may write ``source`` into an ``out`` of ``target``."""
+    def load(self) -> None:
+        super().load()
+        self.join = self._join
 
     @abstractmethod
     def shapes(self, arrays: Arrays, label: str = "input") -> list[Shape]:
@@ -97,9 +73,21 @@ class Host(ABC):
     def assign(self, targets: Arrays, sources: Arrays) -> None:
         """Copy each source into its target, having first made sure that all can be written."""
 
-    def has_new_dtypes(self) -> bool:
-        """Whether ``element_codes`` would now give more than it last did."""
-        return False
+    @abstractmethod
+    def as_array(self, value: Any, dtype: Any = None) -> Any:
+        """``value`` as this host's array, cast if need be. New arrays are on the CPU."""
+
+    @abstractmethod
+    def pad_itself(self, array: Any, shape: Shape, box: tuple[slice, ...], fill: Any) -> Any:
+        """An array of ``shape`` that holds ``array`` in ``box``, and the number ``fill`` elsewhere."""
+
+    def in_mode(self) -> bool:
+        """Whether something is watching or changing the host's operations, so that it must do them itself."""
+        return is_traced()
+
+    def record_padding(self, result: Any, arrays: Arrays, boxes: list[tuple[slice, ...]]) -> Any:
+        """``result``, with gradients that flow from each box to its input."""
+        return result
 
     def repays_recording(self, arrays: Arrays, pieces: int) -> bool:
         """Whether a copy of ``arrays`` saves more than recording its gradients from Python costs."""
@@ -113,85 +101,31 @@ class Host(ABC):
         """A cut on the kernels that records gradients, or a verdict."""
         return GRADIENT
 
-    def load(self) -> None:
-        from halfcat.jit import loader
-
-        with loader.lock:
-            if self.loaded:
-                return
-            self.parameters = parameters = self.link() if os.name == "posix" else None
-            if parameters is None:
-                self.copy = self.blanks = lambda *arguments: UNAVAILABLE
+    def _join_when_cold(self, arrays: Arrays, dim: Any, mode: int, dtype: Any, out: Any) -> Any:
+        """Sends a tiny call straight to the host. Each Python call here would cost it a tenth more."""
+        if DYNAMO in _modules and is_traced():
+            return self._join(arrays, dim, mode, dtype, out)
+        try:
+            plain: Any = self.array_type
+            for array in arrays:
+                if type(array) is not plain:
+                    break
             else:
-                runtime.start()
-                self._learn_dtypes()
-                loader.publish(f"halfcat_{self.name}_elements", self._elements)
-                loader.publish_object(f"halfcat_{self.name}_by_dtype", self._codes)
-                unit = loader.load(f"halfcat.hosts.{self.name}.native", f"{self.name}_unit", *parameters)
-                self.copy, self.blanks = (loader.builtin(name, unit[name]) for name in ("copy", "blanks"))
-            self.loaded = True
-
-    def _learn_dtypes(self) -> None:
-        elements, codes = self._elements, self.element_codes()
-        dtypes: dict[int, Any] = {}
-        for dtype, code in codes.items():
-            elements.by_number[code >> NUMBER_SHIFT] = code
-            dtypes.setdefault(code >> KIND_SHIFT & KIND_MASK, dtype)
-        del dtypes[OPAQUE]
-        for kinds in range(2, 1 << KINDS, 2):
-            if members := [dtype for kind, dtype in dtypes.items() if kinds >> kind & 1]:
-                elements.promoted[kinds] = codes.get(reduce(self.promote, members), 0)
-        for target in dtypes.keys() - {UINT8}:
-            sources = (kind for kind, dtype in dtypes.items() if self.can_cast(dtype, dtypes[target]))
-            elements.accepted[target] = sum(1 << kind for kind in sources)
-        self._codes.update(codes)
-
-    def _blanks_when_cold(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
-        verdict = self.glance([whole], len(extents) * INPUT_BYTES)
-        if verdict:
-            return verdict
-        self.load()
-        return self.blanks(whole, axis, mode, extents)
-
-    def _copy_when_cold(self, pieces: Arrays, dim: int, mode: int, dtype: Any, whole: Any) -> Any:
-        verdict = self.glance(pieces, 0)
-        if verdict:
-            return verdict
-        self.load()
-        return self.copy(pieces, dim, mode, dtype, whole)
-
-    def _supply(self, verdict: int) -> bool:
-        """Supply the kernel or the dtypes that compiled code lacked, if that is why it declined."""
-        if verdict >= KERNEL:
-            runtime.load_kernel(verdict)
-        elif verdict in (ELEMENT, OUT) and self.has_new_dtypes():
-            self._learn_dtypes()
-        else:
-            return False
-        return True
-
-    def run(self, entry: str, *arguments: Any) -> Any:
-        """The result or final verdict of ``copy`` or ``blanks``."""
-        while type(result := getattr(self, entry)(*arguments)) is int and self._supply(result):
+                tiny = (arrays[0].nbytes + INPUT_BYTES) * len(arrays) < self.tiny_bytes
+                if tiny and dtype is None and out is None:
+                    result = self.plain_joins[mode](arrays, dim)
+                    if result.nbytes >= TINY_BYTES:  # the first input misled the estimate
+                        self.tiny_bytes = 0
+                    return result
+        except Exception:  # the full route finds the cause, or skips inputs of shape (0,)
             pass
-        return result
+        return self._join(arrays, dim, mode, dtype, out)
 
-    def join(self, arrays: Arrays, dim: Any, mode: int, dtype: Any, out: Any) -> Any:
-        result = MODE if self.is_traced() else self.copy(arrays, dim, mode, dtype, out)
+    def _join(self, arrays: Arrays, dim: Any, mode: int, dtype: Any, out: Any) -> Any:
+        result = MODE if DYNAMO in _modules and is_traced() else self.copy(arrays, dim, mode, dtype, out)
         if type(result) is not int:
             return result
-        if result == TINY and dtype is None and out is None:
-            try:
-                result = self.plain_joins[mode](arrays, dim)
-            except Exception:  # the route below finds the cause, or skips inputs of shape (0,)
-                result = TINY
-            else:
-                return result
-        return self._join_declined(result, arrays, dim, mode, dtype, out)
-
-    def _join_declined(self, verdict: int, arrays: Arrays, dim: Any, mode: int, dtype: Any, out: Any) -> Any:
-        result: Any = verdict
-        if verdict != MODE and (self._supply(verdict) or type(dim) is not int):
+        if result != MODE and (self._supply(result) or type(dim) is not int):
             result = self.run("copy", arrays, index(dim), mode, dtype, out)
         if type(result) is int and result == GRADIENT and out is None:
             result = self.join_recorded(arrays, dim, mode, dtype)
@@ -206,6 +140,8 @@ class Host(ABC):
         except (ValueError, RuntimeError, IndexError, TypeError):
             try:
                 joined_shape(self.shapes(arrays), dim, stack=bool(mode & STACK))
+                if dtype is not None and self.name == "numpy":
+                    self.check_casts(arrays, dtype)
             except (ValueError, TypeError) as cause:
                 raise cause from None
             raise
@@ -217,11 +153,12 @@ class Host(ABC):
         (shape,) = self.shapes([out], "out")
         if shape != needed and not self.is_resized(out):
             raise ShapeError(f"out has shape {shape}, but shape {needed} is needed")
+        self.check_casts(arrays, out.dtype)
+
+    def check_casts(self, arrays: Arrays, dtype: Any) -> None:
         for i, array in enumerate(arrays):
-            if hasattr(array, "dtype") and not self.can_cast(array.dtype, out.dtype):
-                raise CastError(
-                    f"input {i} has dtype {array.dtype}, which cannot be cast to out's {out.dtype}"
-                )
+            if hasattr(array, "dtype") and not self.can_cast(array.dtype, dtype):
+                raise CastError(f"input {i} has dtype {array.dtype}, which cannot be cast to {dtype}")
 
     def cut_on_kernels(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
         """New pieces, or a verdict."""
@@ -235,7 +172,7 @@ class Host(ABC):
         """Cut ``whole`` into pieces of checked ``extents``; with STACK in ``mode``, without the axis."""
         if out is not None:
             return self._cut_into(whole, axis, mode, extents, tuple(out))
-        result = MODE if self.is_traced() else self.cut_on_kernels(whole, axis, mode, extents)
+        result: Any = MODE if is_traced() else self.cut_on_kernels(whole, axis, mode, extents)
         if type(result) is int and result == GRADIENT:
             result = self.cut_recorded(whole, axis, mode, extents)
         return self.cut_itself(whole, axis, mode, extents) if type(result) is int else result
@@ -253,6 +190,10 @@ class Host(ABC):
                     raise ShapeError(f"out {i} has shape {shape}, but shape {needed[size]} is needed")
             if target.dtype != whole.dtype:
                 raise CastError(f"out {i} has dtype {target.dtype}, but the input's {whole.dtype} is needed")
-        if not fits or self.is_traced() or type(self.run("copy", out, axis, mode | CUT, None, whole)) is int:
+        if (
+            not (fits and out)
+            or is_traced()
+            or type(self.run("copy", out, axis, mode | CUT, None, whole)) is int
+        ):
             self.assign(out, self.cut(whole, axis, mode, extents, None))
         return out

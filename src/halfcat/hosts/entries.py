@@ -6,7 +6,8 @@ They hold the GIL except while copying much, and return a result or a verdict. A
 - ``describe(object, view, mode)``: a verdict, having filled in the view;
 - ``arrange(table, stack, order)``: the result's axes, outermost first;
 - ``create(element, rank, sizes, strides, pooled_bytes)``: a new array or 0; strides in elements;
-- ``finish(written, flags)``: nonzero if it raised. ``written`` is the caller's ``out``, or 0.
+- ``finish(written, flags)``: nonzero if it raised. ``written`` is the caller's ``out``, or 0;
+- ``anticipate(near, far)``: prefetches for two objects that ``describe`` will meet.
 """
 
 from typing import Any
@@ -15,7 +16,7 @@ from halfcat.cpu.schedule import the_kernels
 from halfcat.cpu.state import MAPPED_BYTES, POOLED_BYTES, Job, Pool
 from halfcat.hosts.elements import Elements
 from halfcat.jit.compiler import compiled
-from halfcat.jit.structs import address_of, on_stack, words_at
+from halfcat.jit.structs import address_of, on_stack, primitive, words_at
 from halfcat.jit.system import (
     as_object,
     as_tuple,
@@ -35,10 +36,12 @@ from halfcat.jit.system import (
     to_tuple,
     unbox,
 )
-from halfcat.plan.build import as_form, collector, new_axes, new_view, overlaps
+from halfcat.plan import padding
+from halfcat.plan.build import as_form, collector, common_size, new_axes, new_view, overlaps
 from halfcat.plan.table import KIND_MASK, KIND_SHIFT, MAX_RANK, WIDTH_MASK, Table
 from halfcat.plan.verdicts import (
     ACCEPTED,
+    BLANK,
     CAST,
     CUT,
     DETACHED,
@@ -46,13 +49,13 @@ from halfcat.plan.verdicts import (
     ELEMENT,
     FAILED,
     FRESH,
-    INPUT_BYTES,
+    LEFT,
     NO_MEMORY,
     OUT,
     OVERLAP,
+    PAD,
     STACK,
     TINY,
-    TINY_BYTES,
     UNSEEN,
 )
 from halfcat.settings import Settings
@@ -72,10 +75,32 @@ def pooled_bytes(nbytes: int) -> int:
     return nbytes if POOLED_BYTES <= nbytes <= the_pool().limit or nbytes >= MAPPED_BYTES else 0
 
 
-def entries(name: str, blocked: Any, describe: Any, arrange: Any, create: Any, finish: Any) -> list[Any]:
+def entries(name: str, natives: tuple[Any, ...], anticipate: Any, padded: bool) -> list[Any]:
+    """With ``padded``, only a ``copy`` that pads, whose ``dtype`` is the fill as a 0-d array."""
+    blocked, describe, arrange, create, finish = natives
     the_elements = symbol(f"halfcat_{name}_elements", Elements)
     by_dtype = symbol(f"halfcat_{name}_by_dtype")
-    collect = collector(describe)
+    collect = collector(describe, anticipate, padding.largest_size if padded else common_size)
+
+    @compiled
+    def element_named(dtype: int) -> int:
+        code = dict_item(by_dtype(), dtype)
+        return unbox(code) if code else 0
+
+    @compiled
+    def element_of(fill: int) -> int:
+        view = new_view()
+        return view.element if describe(fill, view, 0) == ACCEPTED else 0
+
+    @compiled
+    def add_fills(table: Table, fill: int, mode: int) -> int:
+        view = new_view()
+        describe(fill, view, 0)
+        return padding.add_fills(table, view.address, mode & LEFT)
+
+    requested, complete = (element_of, add_fills) if padded else (element_named, primitive(lambda *_: None))
+    if padded:
+        arrange = padding.row_major
 
     @compiled
     def adopt(table: Table, given: int, mode: int) -> int:
@@ -85,7 +110,9 @@ def entries(name: str, blocked: Any, describe: Any, arrange: Any, create: Any, f
         if verdict != ACCEPTED or view.rank != table.rank:
             return verdict if mode & CUT and verdict else OUT
         for d in range(view.rank):
-            if view.sizes[d] != whole[d].size:
+            if view.sizes[d] != whole[d].size or (
+                view.sizes[d] > 1 and view.strides[d] == 0 and not mode & CUT
+            ):
                 return OUT
             whole[d].stride = view.strides[d] * view.unit * (view.sizes[d] != 1)
         table.address, table.whole.element = view.address, view.element
@@ -97,18 +124,19 @@ def entries(name: str, blocked: Any, describe: Any, arrange: Any, create: Any, f
         if verdict != ACCEPTED:
             return verdict
         element, rank, elements = table.element, table.rank, the_elements()
-        if given != none():
-            verdict = adopt(table, given, mode) if dtype == none() else OUT
-            if verdict != ACCEPTED:
-                return verdict
-            element = table.whole.element
-        elif dtype != none():
-            code = dict_item(by_dtype(), dtype)
-            if code == 0:
+        if dtype != none():
+            element = requested(dtype)
+            if element == 0:
                 return ELEMENT
-            element = unbox(code)
         elif element == 0:
             element = elements.promoted[table.kinds]
+        if given != none():
+            verdict = adopt(table, given, mode)
+            if verdict != ACCEPTED:
+                return verdict
+            if dtype != none() and (mode < PAD or element != table.whole.element):
+                return OUT
+            element = table.whole.element
         refused = table.kinds & ~elements.accepted[element >> KIND_SHIFT & KIND_MASK]
         if element == 0 or (element != table.element and (refused or mode & CUT)):
             return CAST
@@ -122,11 +150,12 @@ def entries(name: str, blocked: Any, describe: Any, arrange: Any, create: Any, f
                 sizes[d], strides[d] = table.whole.dims[d].size, count
                 table.whole.dims[d].stride = count * (element & WIDTH_MASK)
                 count *= sizes[d]
-        job.table = table
+        if complete(table, dtype, mode):
+            return NO_MEMORY
+        job.table, job.frugal = table, the_settings().delegate
         missing = prepare(job)
         if missing:
-            tiny = job.bytes + table.count * INPUT_BYTES < TINY_BYTES
-            return TINY if tiny and the_settings().delegate else missing
+            return TINY if job.frugal else missing
         if mode & DRY:
             result[0] = report(job)
             return ACCEPTED
@@ -141,6 +170,8 @@ def entries(name: str, blocked: Any, describe: Any, arrange: Any, create: Any, f
         else:
             incref(given)
             result[0] = given
+        if mode & BLANK:
+            return ACCEPTED
         copy_tile = the_kernels().copy_tile
         if job.bytes < BRIEF_BYTES and job.threads == 1:
             for tile in range(job.tiles):
@@ -208,7 +239,7 @@ def entries(name: str, blocked: Any, describe: Any, arrange: Any, create: Any, f
             as_tuple(pieces).items[i] = piece
         return pieces
 
-    return [copy, blanks]
+    return [copy] if padded else [copy, blanks]
 
 
 @compiled

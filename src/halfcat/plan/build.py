@@ -21,7 +21,7 @@ from halfcat.plan.table import (
     Table,
     View,
 )
-from halfcat.plan.verdicts import ACCEPTED, CUT, EMPTY, FAILED, MISFIT, STACK, UNSEEN
+from halfcat.plan.verdicts import ACCEPTED, CUT, EMPTY, FAILED, MISFIT, PAD, STACK, UNSEEN
 
 as_form, as_table = pointer_to(Form), pointer_to(Table)
 new_axes, new_view = on_stack(c_int64, AXES), on_stack(View)
@@ -30,9 +30,17 @@ first_difference = compiled(shapes.first_difference)
 
 # No array is this large, but broadcast inputs can claim to be; sums below it cannot overflow.
 MAX_BYTES = 1 << 60
+#: How many inputs ahead their descriptions are fetched into cache.
+LOOKAHEAD = 8
 
 
-def collector(describe: Any) -> Any:
+@compiled
+def common_size(table: Table, form: Form, axis: int, mode: int) -> int:
+    """The whole's size on an axis that is not the table's."""
+    return form.dims[axis].size
+
+
+def collector(describe: Any, anticipate: Any, size_of: Any = common_size) -> Any:
     """Build ``collect`` around a host's ``describe(object, view, mode)``, which returns a verdict.
 
     Where ``mode`` has CUT, the object is going to be written.
@@ -49,7 +57,9 @@ def collector(describe: Any) -> Any:
         order = -1
         form, pieces, whole = as_form(0), table.pieces, table.whole.dims
         for i in range(arrays.size):
-            verdict = describe(arrays.items[i], view, mode & ~STACK)
+            if i + 2 * LOOKAHEAD < arrays.size:
+                anticipate(arrays.items[i + LOOKAHEAD], arrays.items[i + 2 * LOOKAHEAD])
+            verdict = describe(arrays.items[i], view, mode)
             if verdict != ACCEPTED:
                 return verdict
             sizes, strides = view.sizes, view.strides
@@ -75,8 +85,14 @@ def collector(describe: Any) -> Any:
                 table.forms = address_of(pieces[arrays.size])
                 form = as_form(table.forms - form_bytes)
             free_axis = NO_AXIS if stack else axis
-            if view.rank != rank or first_difference(sizes, needed, rank, free_axis) != NO_AXIS:
+            if view.rank != rank:
                 return MISFIT
+            if first_difference(sizes, needed, rank, free_axis) != NO_AXIS:
+                if mode < PAD:
+                    return MISFIT
+                for d in range(rank):
+                    needed[d] = sizes[d]
+                shared = False
             extent = 1 if stack else sizes[axis]
             if shared:
                 known = form.dims[axis].size
@@ -86,7 +102,7 @@ def collector(describe: Any) -> Any:
                     shared &= stride == strides[d] * view.unit * (sizes[d] != 1)
             if not shared:
                 form = as_form(address_of(form) + form_bytes)
-                form.element = view.element
+                form.element, form.offset = view.element, 0
                 form.dims[axis].size, form.dims[axis].stride = 1, 0
                 for d in range(rank):
                     slot = form.dims[d + (stack & (d >= axis))]
@@ -105,7 +121,7 @@ def collector(describe: Any) -> Any:
         table.form_bytes, table.forms_end = form_bytes, address_of(form) + form_bytes
         elements = 1.0
         for d in range(rank + stack):
-            whole[d].size = total if d == axis else form.dims[d].size
+            whole[d].size = total if d == axis else size_of(table, form, d, mode)
             elements *= whole[d].size
         return EMPTY if elements == 0 else UNSEEN if elements * WIDTH_MASK > MAX_BYTES else ACCEPTED
 
@@ -161,6 +177,7 @@ def simplify(table: Table) -> None:
         while joins and at < table.forms_end:
             dims = as_form(at).dims
             joins = dims[d].size <= 1 or dims[d].stride == dims[inner].stride * run
+            joins &= dims[order[k + 1]].size == whole[order[k + 1]].size
             at += table.form_bytes
         if not joins:
             run, inner = 1, d

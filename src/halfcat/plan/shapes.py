@@ -42,6 +42,16 @@ def checked_axis(dim: int, rank: int, owner: str) -> int:
     return axis
 
 
+def _check_ranks(numbered: list[tuple[int, Shape]]) -> None:
+    first, needed = numbered[0]
+    for i, shape in numbered:
+        if len(shape) != len(needed):
+            raise ShapeError(
+                f"input {i} has rank {len(shape)}, but rank {len(needed)} is needed: "
+                f"its shape is {shape} and that of input {first} is {needed}"
+            )
+
+
 def joined_shape(shapes: Sequence[Shape], dim: int, *, stack: bool, skip: bool = True) -> Shape:
     """The shape of a cat, or of a stack, of inputs of these shapes."""
     if not shapes:
@@ -56,12 +66,8 @@ def joined_shape(shapes: Sequence[Shape], dim: int, *, stack: bool, skip: bool =
     first, needed = kept[0]
     rank = len(needed)
     axis = checked_axis(dim, rank + stack, "the result" if stack else f"input {first}")
+    _check_ranks(kept)
     for i, shape in kept:
-        if len(shape) != rank:
-            raise ShapeError(
-                f"input {i} has rank {len(shape)}, but rank {rank} is needed: "
-                f"its shape is {shape} and that of input {first} is {needed}"
-            )
         wrong = first_difference(shape, needed, rank, NO_AXIS if stack else axis)
         if wrong != NO_AXIS:
             raise ShapeError(
@@ -71,6 +77,13 @@ def joined_shape(shapes: Sequence[Shape], dim: int, *, stack: bool, skip: bool =
     if stack:
         return (*needed[:axis], len(shapes), *needed[axis:])
     return (*needed[:axis], sum(shape[axis] for _, shape in kept), *needed[axis + 1 :])
+
+
+def padded_shape(shapes: Sequence[Shape], multiple: int) -> Shape:
+    """The least shape that holds each of these, with its first size rounded up to a multiple."""
+    _check_ranks(list(enumerate(shapes)))
+    largest = [max(sizes) for sizes in zip(*shapes, strict=True)]
+    return (*(-(-size // multiple) * multiple for size in largest[:1]), *largest[1:])
 
 
 def piece_shape(shape: Shape, axis: int, size: int, *, drop: bool) -> Shape:

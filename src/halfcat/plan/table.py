@@ -37,11 +37,13 @@ class Form(Structure):
     """The geometry of one or more pieces. In a table, it is cut short after the axes in use.
 
     On the table's axis, ``size`` is that of the form's first piece, and the others differ from it only
-    if all are above 1. An axis of size 1 has stride 0.
+    if all are above 1. An axis of size 1 has stride 0. Off that axis a form has the whole's sizes, except
+    in a padded table, where a piece and its fills are boxes that share one ``start``.
     """
 
     _fields_ = (
         *words("element"),
+        *words("offset"),  # bytes from the start of the piece's slice of the whole to the piece
         # For the device that carries out the table: its kernels, and the two axes that they loop over.
         *words("kernel", "gather", "scatter", "rows", "cols"),
         ("dims", Dim * AXES),

@@ -39,6 +39,10 @@ CUT = 2
 FRESH = 4  # nobody else has seen the pieces of this cut
 DETACHED = 8  # the caller records the gradients
 DRY = 16  # plan, copy nothing, and describe the plan
+BLANK = 32  # allocate the result and copy nothing
+LEFT = 64  # pad before each piece, not after it
+# With STACK, the pieces may differ in size. Multiply it by what their first axis is rounded up to.
+PAD = 128
 
 #: Below this many bytes a call does not repay loading or compiling anything.
 TINY_BYTES = 32 * 1024

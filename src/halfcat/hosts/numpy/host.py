@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from halfcat import settings
 from halfcat.cpu import runtime
-from halfcat.hosts.base import Arrays, Host
+from halfcat.hosts.base import Host
+from halfcat.hosts.binding import Arrays
 from halfcat.plan.shapes import Shape, is_skipped, joined_shape
 from halfcat.plan.table import element_code
-from halfcat.plan.verdicts import ACCEPTED, INPUT_BYTES, STACK, TINY, TINY_BYTES, UNSEEN
+from halfcat.plan.verdicts import ACCEPTED, INPUT_BYTES, STACK, TINY, UNSEEN
 
 # Positions in the tables of NumPy's C API, which are fixed for NumPy 2.
 _ARRAY_API = {"PyArray_DescrFromType": 45, "PyArray_NewFromDescr": 94, "PyDataMem_SetHandler": 304}
 _UFUNC_API = {"PyUFunc_GiveFloatingpointErrors": 46}
-_ndarray, _settings, _modules = np.ndarray, settings.current, sys.modules
+_ndarray, _modules = np.ndarray, sys.modules
 
 
 class _MemoryHandler(ctypes.Structure):
@@ -35,17 +35,15 @@ def _python_api(name: str, *signature: Any) -> Any:
 
 class NumPyHost(Host):
     name, title = "numpy", "NumPy"
+    array_type, int32, int64 = np.ndarray, np.dtype(np.int32), np.dtype(np.int64)
     plain_joins = (np.concatenate, np.stack)
-
-    def is_traced(self) -> bool:
-        return "torch._dynamo" in _modules and _modules["torch"].compiler.is_dynamo_compiling()
 
     def glance(self, arrays: Arrays, work: int) -> int:
         for array in arrays:
             if type(array) is not _ndarray and type(array) is not np.memmap:
                 return UNSEEN
-            work += array.nbytes + INPUT_BYTES
-        return TINY if work < TINY_BYTES and _settings.delegate else ACCEPTED
+        work += (arrays[0].nbytes + INPUT_BYTES) * len(arrays)
+        return TINY if work < self.tiny_bytes else ACCEPTED
 
     def link(self) -> tuple[Any, ...]:
         from halfcat.jit import loader
@@ -150,6 +148,16 @@ class NumPyHost(Host):
             pieces.append(np.array(piece, order="C") if type(piece) is np.memmap else piece.copy())
             start += extent
         return tuple(pieces)
+
+    def as_array(self, value: Any, dtype: Any = None) -> Any:
+        return np.asanyarray(value, dtype)
+
+    def pad_itself(self, array: Any, shape: Shape, box: tuple[slice, ...], fill: Any) -> Any:
+        padded = np.full(shape, fill, array.dtype)
+        if "numpy.ma" in _modules and np.ma.isMaskedArray(array):
+            padded = np.ma.MaskedArray(padded)
+        padded[box] = array
+        return padded
 
     def assign(self, targets: Arrays, sources: Arrays) -> None:
         for i, target in enumerate(targets):

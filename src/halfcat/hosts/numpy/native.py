@@ -8,7 +8,7 @@ from halfcat.hosts.elements import NUMBERS, Elements
 from halfcat.hosts.entries import entries
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import pointer_to
-from halfcat.jit.system import PyObject, decref, extern, symbol
+from halfcat.jit.system import PyObject, decref, extern, prefetch, symbol
 from halfcat.plan.build import as_form, new_axes
 from halfcat.plan.table import NUMBER_SHIFT, WIDTH_MASK, Table, View, words
 from halfcat.plan.verdicts import ACCEPTED, CUT, ELEMENT, OUT, UNSEEN
@@ -70,6 +70,14 @@ def describe(address: int, view: View, mode: int) -> int:
 
 
 @compiled
+def anticipate(near: int, far: int) -> None:
+    prefetch(far)
+    prefetch(far + 64)
+    if as_array(near).header.type == ndarray():
+        prefetch(as_array(near).sizes)
+
+
+@compiled
 def arrange(table: Table, stack: int, order: Any) -> None:
     """NumPy's rule: an axis moves outside another only if every input that has both runs that way."""
     for d in range(table.rank):
@@ -118,5 +126,5 @@ def natives() -> tuple[Any, ...]:
     return blocked, describe, arrange, create, finish
 
 
-def numpy_unit() -> list[Any]:
-    return entries("numpy", *natives())
+def numpy_unit(padded: bool) -> list[Any]:
+    return entries("numpy", natives(), anticipate, padded)

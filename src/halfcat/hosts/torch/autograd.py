@@ -27,6 +27,19 @@ class Joined(torch.autograd.Function):
         return (None, *(part.reshape(0) if skip else part for part, skip in zip(parts, skipped, strict=True)))
 
 
+class Padded(torch.autograd.Function):
+    """The gradient of each input is a view of its box of the result's."""
+
+    @staticmethod
+    def forward(ctx: Any, made: tuple[torch.Tensor, list[Any]], *inputs: torch.Tensor) -> torch.Tensor:
+        result, ctx.boxes = made
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        return (None, *(row[box] for row, box in zip(grad.unbind(), ctx.boxes, strict=True)))
+
+
 class Cut(torch.autograd.Function):
     """The gradient of the input is the join of the pieces', which autograd makes zeros where unused."""
 

@@ -1,6 +1,7 @@
 """torch's dtypes and rules, and the work that torch does itself."""
 
 import ctypes
+from operator import call
 from typing import Any
 
 import torch
@@ -8,9 +9,10 @@ from torch.autograd import forward_ad
 
 from halfcat import settings
 from halfcat.cpu import runtime
-from halfcat.hosts.base import Arrays, Host
+from halfcat.hosts.base import Host, is_traced
+from halfcat.hosts.binding import Arrays
 from halfcat.hosts.torch import layout
-from halfcat.hosts.torch.autograd import Cut, Joined
+from halfcat.hosts.torch.autograd import Cut, Joined, Padded
 from halfcat.plan.shapes import Shape
 from halfcat.plan.table import element_code
 from halfcat.plan.verdicts import (
@@ -21,7 +23,6 @@ from halfcat.plan.verdicts import (
     MODE,
     STACK,
     TINY,
-    TINY_BYTES,
     UNSEEN,
 )
 
@@ -51,21 +52,23 @@ def _is_plain(tensor: Any) -> bool:
 
 class TorchHost(Host):
     name = title = "torch"
+    array_type, int32, int64 = torch.Tensor, torch.int32, torch.int64
     plain_types = (torch.Tensor, torch.nn.Parameter)
     plain_joins = (torch.cat, torch.stack)
-    is_traced = staticmethod(torch.compiler.is_dynamo_compiling)
 
     def glance(self, arrays: Arrays, work: int) -> int:
         try:
-            for tensor in arrays:
-                work += tensor.nbytes + INPUT_BYTES
-            if type(work) is int and work < TINY_BYTES and _settings.delegate:
+            work += (arrays[0].nbytes + INPUT_BYTES) * len(arrays)
+            if work < self.tiny_bytes:
                 return TINY
         except (AttributeError, RuntimeError, TypeError):  # not a tensor, or one without a size in bytes
             return UNSEEN
-        if forward_ad._current_level >= 0 or any(test() for test in _MODE_TESTS):
+        if self.in_mode():
             return MODE
-        return ACCEPTED if all(map(_is_plain, arrays[:1])) else UNSEEN
+        return ACCEPTED if _is_plain(arrays[0]) else UNSEEN
+
+    def in_mode(self) -> bool:
+        return is_traced() or forward_ad._current_level >= 0 or any(map(call, _MODE_TESTS))
 
     def link(self) -> tuple[Any, ...] | None:
         from halfcat.jit import loader
@@ -129,12 +132,25 @@ class TorchHost(Host):
                 raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {dtype!r}")
             self.shapes(arrays)
             arrays = [tensor.to(dtype) for tensor in arrays]
-        join = self.plain_joins[mode]
+        join: Any = self.plain_joins[mode]
         return join(arrays, dim) if out is None else join(arrays, dim, out=out)
 
     def cut_itself(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
         views = whole.unbind(axis) if mode & STACK else whole.split_with_sizes(extents, axis)
         return tuple([view.clone(memory_format=torch.contiguous_format) for view in views])
+
+    def as_array(self, value: Any, dtype: Any = None) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value if dtype is None else value.to(dtype)
+        return torch.tensor(value, dtype=dtype, device="cpu")
+
+    def pad_itself(self, array: Any, shape: Shape, box: tuple[slice, ...], fill: Any) -> Any:
+        padded = array.new_full(shape, fill)
+        padded[box] = array
+        return padded
+
+    def record_padding(self, result: Any, arrays: Arrays, boxes: list[tuple[slice, ...]]) -> Any:
+        return Padded.apply((result, boxes), *arrays)
 
     def assign(self, targets: Arrays, sources: Arrays) -> None:
         for i, (target, source) in enumerate(zip(targets, sources, strict=True)):
@@ -146,7 +162,7 @@ class TorchHost(Host):
                 size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True)
             )
             if repeats or (
-                not self.is_traced() and target.is_inference() and not torch.is_inference_mode_enabled()
+                not is_traced() and target.is_inference() and not torch.is_inference_mode_enabled()
             ):
                 raise RuntimeError(f"out {i} cannot be written: it is expanded, or an inference tensor")
         for target, source in zip(targets, sources, strict=True):

@@ -18,6 +18,7 @@ from halfcat.jit.system import (
     extern,
     is_true,
     new_word,
+    prefetch,
     symbol,
     unbox,
 )
@@ -185,5 +186,17 @@ def natives(layout: Layout) -> tuple[Any, ...]:
     return blocked, describe, arrange, create, finish
 
 
-def torch_unit(layout: Layout) -> list[Any]:
-    return entries("torch", *natives(layout))
+def torch_unit(layout: Layout, padded: bool) -> list[Any]:
+    storage_at = layout.storage
+
+    @compiled
+    def anticipate(near: int, far: int) -> None:
+        if as_object(far).type == tensor_type():
+            for line in range(4):
+                prefetch(words_at(far + HANDLE_OFFSET)[0] + 64 * line)
+        if as_object(near).type == tensor_type():
+            storage = words_at(words_at(near + HANDLE_OFFSET)[0])[storage_at]
+            prefetch(storage + 16)
+            prefetch(storage + 64)
+
+    return entries("torch", natives(layout), anticipate, padded)

@@ -1,0 +1,54 @@
+"""A cat that frees its inputs as it goes, so that the result's pages take the place of theirs."""
+
+import ctypes
+from typing import Any
+
+from halfcat.hosts import inputs_of
+from halfcat.hosts.base import Host, is_traced
+from halfcat.plan.shapes import is_skipped
+from halfcat.plan.verdicts import BLANK, CAT
+from halfcat.settings import options
+
+#: The inputs are freed in about this many groups. Trades the peak against the cost of a call for each.
+GROUPS = 64
+#: Smaller results are made in one call: their peak is not worth the slower pages.
+WORTHWHILE_BYTES = 8 * 1024 * 1024
+
+
+def _cast_may_raise(host: Host, arrays: list[Any], dtype: Any) -> bool:
+    """NumPy can be set to raise on overflow, which must not strike with half of the inputs gone."""
+    return host.name == "numpy" and any(host.promote(array.dtype, dtype) != dtype for array in arrays)
+
+
+def join_and_release(arrays: list[Any], dim: int, dtype: Any) -> Any:
+    """The cat of ``arrays``, which it empties; or None, with the list untouched, if that saves nothing."""
+    host = inputs_of(arrays)[1]
+    if is_traced():
+        return None
+    result = host.run("copy", arrays, dim, CAT | BLANK, dtype, None)
+    if type(result) is int or result.nbytes < WORTHWHILE_BYTES or _cast_may_raise(host, arrays, result.dtype):
+        return None
+
+    axis = dim % result.ndim
+    extents = [0 if is_skipped(shape, len(shape)) else shape[axis] for shape in host.shapes(arrays)]
+    end, before = result.shape[axis], (slice(None),) * axis
+    # glibc keeps freed blocks of up to 32 MB resident unless it is asked not to.
+    give_back = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
+    try:
+        with options(cache_bytes=0):
+            while end:
+                first, start = len(arrays), end
+                while start and (end - start) * GROUPS < result.shape[axis]:
+                    first -= 1
+                    start -= extents[first]
+                host.join(arrays[first:], axis, CAT, None, result[(*before, slice(start, end))])
+                del arrays[first:]
+                end = start
+                give_back(0)
+    except BaseException:  # an interrupt: views of the result stand in for the inputs that are gone
+        start = sum(extents[: len(arrays)])
+        for extent in extents[len(arrays) :]:
+            arrays.append(result[(*before, slice(start, start + extent))])
+            start += extent
+        raise
+    return result

@@ -1,0 +1,141 @@
+"""A host's compiled half: loaded once a call repays it, and supplied with what it turns out to lack."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from halfcat import settings
+from halfcat.cpu import runtime
+from halfcat.hosts.elements import KINDS, Elements
+from halfcat.plan.shapes import Shape
+from halfcat.plan.table import KIND_MASK, KIND_SHIFT, NUMBER_SHIFT, OPAQUE, UINT8
+from halfcat.plan.verdicts import CUT, ELEMENT, INPUT_BYTES, KERNEL, OUT, TINY_BYTES, UNAVAILABLE
+
+Arrays = Sequence[Any]
+
+
+class Binding(ABC):
+    name: str
+
+    def __init__(self) -> None:
+        # The builtins of `entries`. Until a call repays loading them, stand-ins answer for them.
+        self.copy: Callable[..., Any] = self._copy_when_cold
+        self.blanks: Callable[..., Any] = self._blanks_when_cold
+        self.pad: Callable[..., Any] = self._pad_when_cold
+        self.loaded = False
+        #: The size from which a call loads the kernels. ``glance`` estimates it from the first input.
+        self.tiny_bytes = 0
+        self._follow_settings()
+        settings.listeners.append(self._follow_settings)
+        #: Once loaded: the arguments of the host's ``natives``, or None where compiled code cannot run.
+        self.parameters: tuple[Any, ...] | None = None
+        self._elements = Elements()
+        self._codes: dict[Any, int] = {}
+
+    @abstractmethod
+    def glance(self, arrays: Arrays, work: int) -> int:
+        """ACCEPTED if these arrays and ``work`` more bytes repay loading the kernels, or a verdict."""
+
+    @abstractmethod
+    def link(self) -> tuple[Any, ...] | None:
+        """Publish what the compiled half needs. Returns its unit's parameters, or None if it cannot run."""
+
+    @abstractmethod
+    def element_codes(self) -> dict[Any, int]:
+        """The element code for each spelling of each dtype that the kernels move."""
+
+    @abstractmethod
+    def promote(self, first: Any, second: Any) -> Any:
+        """The dtype of a join of two dtypes, or None."""
+
+    @abstractmethod
+    def can_cast(self, source: Any, target: Any) -> bool:
+        """Whether a join may write ``source`` into an ``out`` of ``target``."""
+
+    def has_new_dtypes(self) -> bool:
+        """Whether ``element_codes`` would now give more than it last did."""
+        return False
+
+    def _follow_settings(self) -> None:
+        self.tiny_bytes = TINY_BYTES if settings.current.delegate else 0
+
+    def load(self) -> None:
+        from halfcat.jit import loader
+
+        with loader.lock:
+            if self.loaded:
+                return
+            self.parameters = parameters = self.link() if os.name == "posix" else None
+            if parameters is None:
+                self.copy = self.blanks = self.pad = lambda *arguments: UNAVAILABLE
+            else:
+                runtime.start()
+                self._learn_dtypes()
+                loader.publish(f"halfcat_{self.name}_elements", self._elements)
+                loader.publish_object(f"halfcat_{self.name}_by_dtype", self._codes)
+                self.copy, self.blanks = self._builtins(padded=False)
+            self.loaded = True
+
+    def _builtins(self, *, padded: bool) -> list[Callable[..., Any]]:
+        from halfcat.jit import loader
+
+        module = f"halfcat.hosts.{self.name}.native"
+        unit = loader.load(module, f"{self.name}_unit", *self.parameters or (), padded)
+        return [loader.builtin(name, address) for name, address in unit.items()]
+
+    def _learn_dtypes(self) -> None:
+        elements, codes = self._elements, self.element_codes()
+        dtypes: dict[int, Any] = {}
+        for dtype, code in codes.items():
+            elements.by_number[code >> NUMBER_SHIFT] = code
+            dtypes.setdefault(code >> KIND_SHIFT & KIND_MASK, dtype)
+        del dtypes[OPAQUE]
+        for kinds in range(2, 1 << KINDS, 2):
+            if members := [dtype for kind, dtype in dtypes.items() if kinds >> kind & 1]:
+                elements.promoted[kinds] = codes.get(reduce(self.promote, members), 0)
+        for target in dtypes.keys() - {UINT8}:
+            sources = (kind for kind, dtype in dtypes.items() if self.can_cast(dtype, dtypes[target]))
+            elements.accepted[target] = sum(1 << kind for kind in sources)
+        self._codes.update(codes)
+
+    def _blanks_when_cold(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
+        verdict = self.glance([whole], len(extents) * INPUT_BYTES)
+        if verdict:
+            return verdict
+        self.load()
+        return self.blanks(whole, axis, mode, extents)
+
+    def _copy_when_cold(self, pieces: Arrays, dim: int, mode: int, dtype: Any, whole: Any) -> Any:
+        verdict = self.glance([whole] if mode & CUT else pieces, 0)
+        if verdict:
+            return verdict
+        self.load()
+        return self.copy(pieces, dim, mode, dtype, whole)
+
+    def _pad_when_cold(self, pieces: Arrays, dim: int, mode: int, fill: Any, whole: Any) -> Any:
+        # Hosts pad input by input, at several times the cost of joining one.
+        verdict = self.glance(pieces, 8 * len(pieces) * INPUT_BYTES)
+        if verdict:
+            return verdict
+        self.load()
+        if self.parameters is not None:
+            (self.pad,) = self._builtins(padded=True)
+        return self.pad(pieces, dim, mode, fill, whole)
+
+    def _supply(self, verdict: int) -> bool:
+        """Supply the kernel or the dtypes that compiled code lacked, if that is why it declined."""
+        if verdict >= KERNEL:
+            runtime.load_kernel(verdict)
+        elif verdict in (ELEMENT, OUT) and self.has_new_dtypes():
+            self._learn_dtypes()
+        else:
+            return False
+        return True
+
+    def run(self, entry: str, *arguments: Any) -> Any:
+        """The result or final verdict of ``copy`` or ``blanks``."""
+        while type(result := getattr(self, entry)(*arguments)) is int and self._supply(result):
+            pass
+        return result

@@ -1,0 +1,138 @@
+import numpy as np
+import pytest
+import torch
+from support import CASTABLE, DTYPES, as_numpy, assert_same, draw_layout, draw_shape, laid_out
+
+import halfcat as hc
+from halfcat.hosts.numpy.host import NUMPY
+from halfcat.hosts.torch.host import TORCH
+from halfcat.padding import pad_stack
+
+
+@pytest.fixture
+def padded_on_kernels(kernels_only, monkeypatch):
+    for target in (NUMPY, TORCH):
+        monkeypatch.setattr(target, "pad_itself", lambda *_: pytest.fail("the call went to the host"))
+
+
+def reference(arrays, fill, side, multiple, dtype):
+    shape = np.max([array.shape for array in arrays], axis=0)
+    shape[0] = -(-shape[0] // multiple) * multiple
+    result = np.full((len(arrays), *shape), fill, dtype)
+    for row, array in zip(result, arrays, strict=True):
+        row[
+            tuple(
+                slice(n - k, n) if side == "left" else slice(k)
+                for k, n in zip(array.shape, shape, strict=True)
+            )
+        ] = array
+    return result
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in cast")
+@pytest.mark.parametrize("seed", range(6))
+def test_random_batches(host, seed, padded_on_kernels):
+    rng = np.random.default_rng([5, seed])
+    for _ in range(25):
+        rank, count, source = int(rng.integers(1, 5)), int(rng.choice([1, 2, 5, 40])), str(rng.choice(DTYPES))
+        target = str(rng.choice(CASTABLE[1:])) if source in CASTABLE and rng.random() < 0.4 else source
+        largest, ragged = (
+            np.array(draw_shape(rng, rank, int(rng.choice([200, 500_000])) // count)),
+            rng.random(rank) < 0.6,
+        )
+        shapes = [np.where(ragged, rng.integers(i == 0, largest + 1), largest).tolist() for i in range(count)]
+        inputs = [laid_out(rng, host, shape, source, draw_layout(rng, host, rank))[0] for shape in shapes]
+        options = {
+            "fill": 1,
+            "side": str(rng.choice(["left", "right"])),
+            "multiple": int(rng.choice([1, 1, 8])),
+        }
+        expected = reference([as_numpy(x) for x in inputs], **options, dtype=target)
+
+        got, sizes = pad_stack(inputs, **options, dtype=host.dtype(target), return_sizes=True)
+        assert got.is_contiguous() if host.name == "torch" else got.flags.c_contiguous
+        assert_same(as_numpy(got), expected, any_nan=source != target)
+        assert_same(sizes, host.array(shapes, "int64"))
+
+        out, _ = laid_out(rng, host, expected.shape, target, draw_layout(rng, host, rank + 1, writable=True))
+        assert pad_stack(inputs, **options, out=out) is out
+        assert_same(as_numpy(out), expected, any_nan=source != target)
+
+
+def test_left_padding_with_an_empty_input(host, any_path):
+    got, sizes = pad_stack([host.array(x) for x in ([4, 5, 6], [7], [])], side="left", return_sizes=True)
+    assert got.tolist() == [[4, 5, 6], [0, 0, 7], [0, 0, 0]]
+    assert sizes.tolist() == [[3], [1], [0]]
+
+
+def test_lists_keep_their_integers():
+    assert_same(pad_stack([[4, 5], []], fill=-1), np.array([[4, 5], [-1, -1]]))
+
+
+def test_two_ragged_dims(host, any_path):
+    got = pad_stack([host.array(np.ones((1, 3))), host.array(np.ones((2, 2)))])
+    assert got.tolist() == [[[1, 1, 1], [0, 0, 0]], [[1, 1, 0], [1, 1, 0]]]
+
+
+def test_scalars_all_empty_inputs_and_other_casts(host, any_path):
+    assert pad_stack([host.array(1), host.array(2)]).tolist() == [1, 2]
+    assert pad_stack([host.array([]), host.array([])]).shape == (2, 0)
+    assert_same(
+        pad_stack([host.array([1], "int32"), host.array([2, 3], "int64")]),
+        host.array([[1, 0], [2, 3]], "int64"),
+    )
+
+
+@pytest.mark.parametrize(
+    ("fill", "dtype"),
+    [
+        (-1, "uint8"),
+        (0.5, "int64"),
+        (float("nan"), "int32"),
+        (-1e9, "float16"),
+        (2, "bool"),
+        (1e3, "float8_e4m3fn"),
+        ("a", "float32"),
+    ],
+)
+def test_a_fill_that_is_lost_is_refused(host, any_path, fill, dtype):
+    with pytest.raises(ValueError, match="cannot hold"):
+        pad_stack([host.array([1], dtype), host.array([1, 1], dtype)], fill=fill)
+
+
+@pytest.mark.parametrize("fill", [0.1, 0.0, -0.0, float("-inf"), 65504])
+def test_a_float_fill_is_rounded(host, any_path, fill):
+    assert_same(pad_stack([host.array([]), host.array([1])], fill=fill), host.array([[fill], [1]]))
+
+
+def test_errors_name_the_input(host, any_path):
+    with pytest.raises(hc.ShapeError, match="input 1 has rank 2, but rank 1"):
+        pad_stack([host.array([1]), host.array([[1]])])
+    with pytest.raises(ValueError, match="side"):
+        pad_stack([host.array([1])], side="middle")
+    with pytest.raises(ValueError, match="multiple"):
+        pad_stack([host.array([1])], multiple=0)
+    with pytest.raises(TypeError, match="input 1"):
+        pad_stack([np.ones(2), torch.ones(1)][:: 1 if host.name == "numpy" else -1])
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_gradients(side, padded_on_kernels):
+    inputs = [
+        torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in ((2, 3), (4, 1), (0, 2))
+    ]
+
+    def square(*tensors):
+        return pad_stack(tensors, side=side, fill=2, multiple=3) ** 2
+
+    assert torch.autograd.gradcheck(square, inputs)
+    assert torch.autograd.gradgradcheck(square, inputs)
+
+
+def test_under_compile_and_vmap():
+    inputs = [torch.randn(3, 2), torch.randn(3, 5)]
+    expected = pad_stack(inputs, fill=1)
+    assert_same(
+        torch.compile(lambda xs: pad_stack(xs, fill=1), backend="eager", fullgraph=True)(inputs), expected
+    )
+    assert torch.equal(torch.vmap(lambda a, b: pad_stack([a, b], fill=1), out_dims=1)(*inputs), expected)
