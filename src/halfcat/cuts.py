@@ -9,7 +9,7 @@ import numpy as np
 from halfcat.hosts import BY_TYPE, host_of
 from halfcat.hosts.base import Host
 from halfcat.joins import UNSET, Array, either_name
-from halfcat.plan.shapes import checked_axis, checked_sizes, chunk_sizes, split_sizes
+from halfcat.plan.shapes import checked_axis, checked_sizes, chunk_sizes, integer, split_sizes
 from halfcat.plan.verdicts import CAT, STACK
 
 
@@ -20,7 +20,7 @@ def _located(x: Any, dim: int, axis: int) -> tuple[Any, Host, int, int]:
         host, x = host_of(x), x if hasattr(x, "shape") else np.asarray(x)
     shape = x.shape
     dim = checked_axis(dim if axis is UNSET else either_name(dim, axis), len(shape), "the input")
-    return x, host, dim, shape[dim]
+    return x, host, dim, integer(shape[dim])
 
 
 def split(
@@ -39,11 +39,12 @@ def split(
     (array([0, 1]), array([2, 3, 4]))
     """
     x, host, dim, extent = _located(x, dim, axis)
-    lengths: Any = sizes.tolist() if hasattr(sizes, "tolist") else sizes
-    listed = hasattr(lengths, "__iter__")
-    return host.cut(
-        x, dim, CAT, checked_sizes(lengths, extent) if listed else split_sizes(extent, index(lengths)), out
-    )
+    given: Any = sizes
+    if type(given) is not int and hasattr(given, "tolist"):
+        given = given.tolist()
+    if type(given) is not int and hasattr(given, "__iter__"):
+        return host.cut(x, dim, CAT, checked_sizes(given, extent), out)
+    return host.cut(x, dim, CAT, split_sizes(extent, integer(given)), out)
 
 
 def chunk(x: Array, chunks: int, dim: int = 0, *, axis: int = UNSET) -> tuple[Array, ...]:
@@ -53,7 +54,7 @@ def chunk(x: Array, chunks: int, dim: int = 0, *, axis: int = UNSET) -> tuple[Ar
     (array([0, 1]), array([2, 3]), array([4, 5]))
     """
     x, host, dim, extent = _located(x, dim, axis)
-    return host.cut(x, dim, CAT, chunk_sizes(extent, index(chunks)), None)
+    return host.cut(x, dim, CAT, chunk_sizes(extent, integer(chunks)), None)
 
 
 def unstack(
@@ -65,4 +66,4 @@ def unstack(
     (array([1, 2]), array([3, 4]))
     """
     x, host, dim, extent = _located(x, dim, axis)
-    return host.cut(x, dim, STACK, (1,) * extent, out)
+    return host.cut(x, dim, STACK, (1,) * index(extent), out)

@@ -64,7 +64,8 @@ def cat(
     )
     if host is None:
         arrays, host = inputs_of(arrays)
-    return host.join(arrays, dim, CAT, dtype, out)
+    join = host.join
+    return join(arrays, dim, CAT, dtype, out)
 
 
 def stack(
@@ -83,4 +84,5 @@ def stack(
     )
     if host is None:
         arrays, host = inputs_of(arrays)
-    return host.join(arrays, dim, STACK, dtype, out)
+    join = host.join
+    return join(arrays, dim, STACK, dtype, out)

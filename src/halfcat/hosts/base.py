@@ -42,6 +42,7 @@ class Host(Binding):
 
     def __init__(self) -> None:
         super().__init__()
+        self._shortcut = self.array_type, self.plain_joins
         #: ``join(arrays, dim, mode, dtype, out)``: a cat, or with STACK as the mode, a stack.
         self.join: Callable[..., Any] = self._join_when_cold
 
@@ -103,22 +104,20 @@ class Host(Binding):
 
     def _join_when_cold(self, arrays: Arrays, dim: Any, mode: int, dtype: Any, out: Any) -> Any:
         """Sends a tiny call straight to the host. Each Python call here would cost it a tenth more."""
-        if DYNAMO in _modules and is_traced():
-            return self._join(arrays, dim, mode, dtype, out)
-        try:
-            plain: Any = self.array_type
+        if dtype is None and out is None and not (DYNAMO in _modules and is_traced()):
+            plain, joins = self._shortcut
             for array in arrays:
                 if type(array) is not plain:
                     break
             else:
-                tiny = (arrays[0].nbytes + INPUT_BYTES) * len(arrays) < self.tiny_bytes
-                if tiny and dtype is None and out is None:
-                    result = self.plain_joins[mode](arrays, dim)
-                    if result.nbytes >= TINY_BYTES:  # the first input misled the estimate
-                        self.tiny_bytes = 0
-                    return result
-        except Exception:  # the full route finds the cause, or skips inputs of shape (0,)
-            pass
+                try:
+                    if (arrays[0].nbytes + INPUT_BYTES) * len(arrays) < self.tiny_bytes:
+                        result = joins[mode](arrays, dim)
+                        if result.nbytes >= TINY_BYTES:  # the first input misled the estimate
+                            self.tiny_bytes = 0
+                        return result
+                except Exception:  # the full route finds the cause, or skips inputs of shape (0,)
+                    pass
         return self._join(arrays, dim, mode, dtype, out)
 
     def _join(self, arrays: Arrays, dim: Any, mode: int, dtype: Any, out: Any) -> Any:
@@ -137,7 +136,7 @@ class Host(Binding):
                 arrays, dim, mode = [self.join(arrays, dim, mode, out.dtype, None)], 0, CAT
         try:
             return self.join_itself(arrays, dim, mode, dtype, out)
-        except (ValueError, RuntimeError, IndexError, TypeError):
+        except (ValueError, RuntimeError, IndexError, TypeError, OverflowError):
             try:
                 joined_shape(self.shapes(arrays), dim, stack=bool(mode & STACK))
                 if dtype is not None and self.name == "numpy":

@@ -34,6 +34,11 @@ def first_difference(shape: Any, needed: Any, rank: int, free_axis: int) -> int:
     return NO_AXIS
 
 
+def integer(value: Any) -> int:
+    """``operator.index``, but a size that torch.compile holds as a symbol stays one."""
+    return value if type(value) is int else index(value)
+
+
 def checked_axis(dim: int, rank: int, owner: str) -> int:
     axis = wrap_axis(index(dim), rank)
     if axis == NO_AXIS:
@@ -93,7 +98,7 @@ def piece_shape(shape: Shape, axis: int, size: int, *, drop: bool) -> Shape:
 
 def checked_sizes(sizes: Sequence[int], extent: int) -> Shape:
     """``sizes`` as a tuple, if they are lengths that add up to ``extent``."""
-    lengths = tuple(map(index, sizes))
+    lengths = tuple([size if type(size) is int else index(size) for size in sizes])
     if lengths and min(lengths) < 0:
         i = lengths.index(min(lengths))
         raise ShapeError(f"size {i} is {lengths[i]}, but sizes cannot be negative")
@@ -108,8 +113,8 @@ def split_sizes(extent: int, length: int) -> Shape:
         raise ShapeError(f"the piece length is {length}, but it must be positive to cut a size of {extent}")
     if extent == 0:
         return (0,)
-    whole, rest = divmod(extent, length)
-    return (length,) * whole + ((rest,) if rest else ())
+    whole, rest = extent // length, extent % length
+    return (length,) * index(whole) + ((rest,) if rest else ())
 
 
 def chunk_sizes(extent: int, chunks: int) -> Shape:

@@ -1,0 +1,234 @@
+"""Shapes, errors, dtypes and ``out=``, on the kernels and on the path that small calls take by default."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from support import CASTABLE, Torch, as_numpy, assert_same, dense
+
+import halfcat as hc
+
+pytestmark = pytest.mark.usefixtures("any_path")
+
+
+def zeros(host, *shapes):
+    return [host.array(np.zeros(shape)) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "dim", "message"),
+    [
+        ([(2, 1), (2, 1, 1), (2, 1, 1)], 0, "input 1 has rank 3, but rank 2 is needed"),
+        ([(2, 1, 2), (2, 1, 1), (2, 2, 1)], 1, "input 1 has size 1 in dim 2, but size 2 is needed"),
+        ([(0,), (2, 3), (0, 4)], 0, "input 2 has size 4 in dim 1, but size 3 is needed"),
+        ([], 0, "no inputs"),
+        ([(), ()], 0, "input 0 has rank 0"),
+        ([(2,), ()], 0, "input 1 has rank 0"),
+    ],
+)
+def test_shape_errors(host, shapes, dim, message):
+    with pytest.raises(hc.ShapeError, match=message) as caught:
+        hc.cat(zeros(host, *shapes), dim)
+    assert isinstance(caught.value, ValueError) and isinstance(caught.value, RuntimeError)
+
+
+def test_stack_skips_nothing(host):
+    with pytest.raises(hc.ShapeError, match="input 1 has size 0 in dim 0, but size 2"):
+        hc.stack(zeros(host, (2,), (0,)))
+
+
+@pytest.mark.parametrize(
+    ("join", "dim"), [(hc.cat, 2), (hc.cat, -3), (hc.stack, 3), (hc.stack, -4), (hc.cat, 2**70)]
+)
+def test_axis_errors(host, join, dim):
+    with pytest.raises(hc.AxisError, match=f"dim {dim} is out of range") as caught:
+        join(zeros(host, (2, 2), (2, 2)), dim)
+    assert all(isinstance(caught.value, kind) for kind in (IndexError, ValueError, np.exceptions.AxisError))
+
+
+def test_the_ways_to_name_an_axis(host):
+    inputs = [host.array([[1, 2]]), host.array([[3, 4]])]
+    for got in (hc.cat(inputs, axis=1), hc.cat(tuple(inputs), np.int64(1)), hc.cat(iter(inputs), dim=-1)):
+        assert got.tolist() == [[1, 2, 3, 4]]
+    assert hc.stack(inputs, axis=2).tolist() == [[[1, 3], [2, 4]]]
+    for got in (hc.cat([inputs[0].T, host.array(5)], None), hc.cat([inputs[0], host.array(5)], axis=None)):
+        assert got.tolist() == [1, 2, 5]
+    with pytest.raises(TypeError, match="not both"):
+        hc.cat(inputs, 1, axis=1)
+    with pytest.raises(TypeError):
+        hc.cat(inputs, 1.0)
+
+
+def test_an_empty_vector_is_skipped_and_still_promotes(host):
+    x = host.array(np.ones((1, 2, 3, 4)))
+    for dtype in ("float16", "float32", "float64"):
+        assert_same(hc.cat([host.array([], dtype), x], -2), host.cast(x, dtype))
+    assert_same(hc.cat([host.array([]), host.array([], "float32")]), host.array([], "float32"))
+    assert hc.cat(zeros(host, (0, 3), (0, 3))).shape == (0, 3)
+    assert hc.stack(zeros(host, (2, 0), (2, 0)), 1).shape == (2, 2, 0)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_hosts_do_not_mix(order):
+    tensor = torch.ones(2)
+    with pytest.raises(TypeError, match=r"input 1 .* cannot be mixed"):
+        hc.cat([np.ones(2, "float32"), tensor][::order])
+    tensor.resize_(100)  # it was not exported to NumPy, which would have fixed its size
+    with pytest.raises(TypeError, match="out"):
+        hc.cat(
+            [[np.ones(2, "float32"), torch.ones(2)][::order][0]], out=[torch.ones(2), np.ones(2)][::order][0]
+        )
+
+
+def test_one_tensor_is_not_a_list_of_inputs():
+    with pytest.raises(TypeError, match="sequence of arrays or tensors, not a Tensor"):
+        hc.cat(torch.ones(2, 2))
+    assert hc.cat(np.ones((2, 3))).shape == (6,)
+
+
+def test_each_host_rounds_a_double_its_own_way(host):
+    got = hc.cat([host.array([1 + 2**-11 + 2**-30], "float64")], dtype=host.dtype("float16"))
+    assert got.tolist() == [1.0 if host.name == "torch" else 1 + 2**-10]
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in cast")
+@pytest.mark.parametrize("target", CASTABLE[1:])
+@pytest.mark.parametrize("source", CASTABLE)
+def test_every_value_casts_as_the_host_casts_it(host, source, target):
+    """Every 16-bit pattern; for float32, each with the low halves that decide a rounding."""
+    bits = np.arange(1 << 16, dtype=np.uint16)
+    if source == "float32":
+        lows = np.array([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xEFFF, 0xF000, 0xFFFF])
+        bits = (bits.astype(np.uint32)[:, None] << 16 | lows.astype(np.uint32)).reshape(-1)
+    x = host.from_bytes(bits.view(np.uint8), source)
+    assert "kernels join" in hc.explain([x], dtype=host.dtype(target))
+    assert_same(hc.cat([x], dtype=host.dtype(target)), host.cast(x, target), any_nan=host.name == "torch")
+
+
+def test_numpy_error_state_applies_to_casts():
+    with pytest.warns(RuntimeWarning, match="overflow encountered in cast"):
+        assert hc.cat([np.array([2049, 2051, 65520], "float32")], dtype="float16").tolist() == [
+            2048,
+            2052,
+            np.inf,
+        ]
+    with np.errstate(all="raise"):
+        for value, word in ((1e5, "overflow"), (1e-9, "underflow")):
+            with pytest.raises(FloatingPointError, match=word):
+                hc.cat([np.full(100, value, "float32")], dtype=np.float16)
+        hc.cat([np.array([0, 2**-24, 65519, np.inf, np.nan] * 20, "float32")], dtype=np.float16)
+
+
+def test_unusual_numpy_memory(tmp_path):
+    values = np.arange(6000, dtype="float16").reshape(60, 100)
+    unaligned = np.frombuffer(b"\0" + values.tobytes(), "float16", offset=1).reshape(60, 100)
+    np.save(tmp_path / "x.npy", values)
+    mapped = np.load(tmp_path / "x.npy", mmap_mode="r")
+    records = np.zeros((60, 100), [("tag", "u1"), ("value", "f2")])
+    records["value"] = values
+    for x in (unaligned, mapped, records["value"], values.astype(">f2"), np.asfortranarray(values)):
+        for dim in (0, 1):
+            assert_same(hc.cat([x, x], dim), np.concatenate([x, x], dim))
+        assert_same(hc.stack([x, x], -1), np.stack([x, x], -1))
+        assert hc.split(x, 50, 1)[1].tolist() == values[:, 50:].tolist()
+
+
+@pytest.mark.parametrize(
+    "dtype", ["U3", "M8[s]", "V2", "longdouble", "i1,f8", ml_dtypes.float8_e5m2, ml_dtypes.int4]
+)
+def test_other_fixed_size_dtypes(dtype):
+    x = np.arange(12 * np.dtype(dtype).itemsize, dtype="u1").view(dtype).reshape(3, 4)
+    assert_same(hc.cat([x, x], 1), np.concatenate([x, x], 1))
+
+
+def test_what_numpy_dispatches_or_converts():
+    class Duck:
+        def __array_function__(self, function, types, args, kwargs):
+            return function.__name__
+
+    assert hc.cat([np.ones(1), Duck()]) == "concatenate"
+    assert hc.stack([Duck()]) == "stack"
+    assert hc.cat([[[1, 2]], [[3, 4]]], 1).tolist() == [[1, 2, 3, 4]]
+    assert hc.cat([np.array([None]), np.array([{}])]).tolist() == [None, {}]
+    masked = hc.cat([np.ones(1), np.ma.array([2.0, 3.0], mask=[True, False])])
+    assert masked.tolist() == [1.0, None, 3.0]
+
+
+def test_lazy_conjugation_and_negation():
+    assert hc.cat([torch.tensor([2 + 5j]).conj(), torch.tensor([1j])]).tolist() == [2 - 5j, 1j]
+    assert hc.cat([torch.tensor([1 + 2j, 1 + 7j]).conj().imag, torch.ones(1)]).tolist() == [-2, -7, 1]
+    assert hc.split(torch.tensor([1 + 2j, 1 + 7j]).conj().imag, 1)[1].tolist() == [-7]
+
+
+@pytest.mark.parametrize("half", [2, 200_000])
+def test_out_may_overlap_the_inputs(host, half):
+    buffer = host.array(np.arange(2 * half), "int32")
+    assert hc.cat([buffer[half:], buffer[:half]], out=buffer) is buffer
+    assert_same(as_numpy(buffer), np.roll(np.arange(2 * half, dtype="int32"), half))
+
+
+def test_overlap_is_found_across_storages():
+    memory = np.arange(4.0)
+    hc.cat([torch.from_numpy(memory[2:]), torch.from_numpy(memory[:2])], out=torch.from_numpy(memory))
+    assert memory.tolist() == [2, 3, 0, 1]
+
+
+def test_out_keeps_its_address_with_transposed_and_expanded_inputs():
+    rng = np.random.default_rng(0)
+    first = dense(rng, Torch, (4, 3, 16), "bfloat16").transpose(0, 1)
+    second = dense(rng, Torch, (3, 1, 8), "bfloat16").expand(3, 4, 8)
+    out = torch.empty(3, 4, 24, dtype=torch.bfloat16)
+    address, version = out.data_ptr(), out._version
+    hc.cat([first, second], -1, out=out)
+    assert out.data_ptr() == address and out._version > version
+    assert_same(out, torch.cat([first.contiguous(), second.contiguous()], -1))
+
+
+def test_a_refused_out_is_untouched(host):
+    out = host.array([7, 7], "int32")
+    with pytest.raises(TypeError, match=r"input 1 has dtype .*float16") as caught:
+        hc.cat([host.array([1], "int32"), host.array([1])], out=out)
+    assert isinstance(caught.value, RuntimeError)
+    with pytest.raises(hc.ShapeError, match="input 1"):
+        hc.cat([host.array([1], "int32"), host.array([[1]], "int32")], out=out)
+    with pytest.raises(TypeError, match="dtype or out"):
+        hc.cat([host.array([1, 2], "int32")], out=out, dtype=out.dtype)
+    assert out.tolist() == [7, 7]
+
+
+def test_numpy_out_must_fit_and_be_writable():
+    with pytest.raises(hc.ShapeError, match=r"out has shape \(3,\), but shape \(2,\)"):
+        hc.cat([np.ones(2)], out=np.ones(3))
+    with pytest.raises(ValueError, match="read-only"):
+        hc.cat([np.ones(2)], out=np.frombuffer(bytes(16)))
+
+
+def test_torch_out_follows_torch():
+    x = torch.ones(2, 3)
+    assert hc.stack([x, x], out=torch.empty(0)).shape == (2, 2, 3)
+    with pytest.raises(RuntimeError, match="single memory location"):
+        hc.cat([x], out=torch.zeros(1, 3).expand(2, 3))
+    with pytest.raises(RuntimeError, match="automatic differentiation"):
+        hc.cat([x.clone().requires_grad_()], out=torch.zeros(2, 3))
+    with torch.inference_mode():
+        frozen = hc.cat([x], out=torch.zeros(2, 3))
+    with pytest.raises(RuntimeError, match="inference"):
+        hc.cat([x], out=frozen)
+
+
+def test_a_lazy_clone_as_out_leaves_its_original_alone():
+    original = torch.zeros(4)
+    hc.cat([torch.ones(4)], out=torch._lazy_clone(original))
+    assert original.tolist() == [0] * 4
+
+
+def test_a_freed_storage_is_not_read():
+    x = torch.ones(100_000)
+    x.untyped_storage().resize_(0)
+    assert "torch joins" in hc.explain([x])
+
+
+def test_a_result_too_large_to_allocate_raises(host):
+    huge = host.broadcast(host.array([1]), (2**46,))
+    with pytest.raises((MemoryError, RuntimeError)):
+        hc.cat([huge, huge])

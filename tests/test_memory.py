@@ -1,0 +1,199 @@
+"""Results are ordinary, whether or not their memory is recycled."""
+
+import gc
+import io
+import pickle
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from support import HOSTS, NumPy, Torch, as_numpy, assert_same, run_python
+
+import halfcat as hc
+from halfcat.cpu.runtime import pool
+from halfcat.hosts import host_of
+
+N = 1 << 20
+
+
+@pytest.fixture(autouse=True)
+def empty_pool(kernels_only):
+    gc.collect()
+    hc.empty_cache()
+
+
+def joined(host, value, n=N):
+    return hc.cat([host.broadcast(host.array([value]), (n // 2,))] * 2)
+
+
+def address(x):
+    return x.data_ptr() if isinstance(x, torch.Tensor) else x.ctypes.data
+
+
+def test_a_freed_result_is_reused(host):
+    first = address(joined(host, 1))
+    assert pool.held[0] >= 2 * N
+    assert address(joined(host, 2, N - 1000)) == first
+
+
+@pytest.mark.parametrize(
+    ("kind", "keep", "read"),
+    [
+        ("numpy", lambda x: x[5:9], np.asarray),
+        ("numpy", memoryview, np.asarray),
+        ("numpy", torch.from_numpy, as_numpy),
+        ("torch", lambda x: x[5:9].detach(), as_numpy),
+        ("torch", lambda x: x.numpy(), np.asarray),
+        (
+            "torch",
+            lambda x: x.untyped_storage(),
+            lambda s: as_numpy(torch.empty(0, dtype=torch.half).set_(s)),
+        ),
+        ("torch", torch.to_dlpack, lambda capsule: as_numpy(torch.from_dlpack(capsule))),
+        ("torch", torch._lazy_clone, as_numpy),
+    ],
+)
+def test_memory_is_not_reused_under_a_view_or_export(kind, keep, read):
+    kept = keep(joined(HOSTS[kind], 1))
+    for _ in range(3):
+        joined(HOSTS[kind], 2)
+    assert (read(kept) == 1).all()
+    del kept
+    assert pool.held[0] >= 4 * N
+
+
+def test_a_torch_result_can_be_resized_shared_and_saved():
+    result = joined(Torch, 3)
+    assert not result._is_view() and result.untyped_storage().nbytes() == 2 * N
+    torch.save(result, file := io.BytesIO())
+    assert file.tell() < 2 * N + 2048
+    assert (result.resize_(3 * N)[:N] == 3).all()
+    shared = joined(Torch, 4).share_memory_()
+    joined(Torch, 5)
+    assert shared.is_shared() and (shared == 4).all()
+
+
+def test_a_numpy_result_owns_its_data():
+    result = joined(NumPy, 3)
+    assert result.flags.owndata and result.flags.writeable and result.base is None
+    assert_same(pickle.loads(pickle.dumps(result)), result)
+    result.resize(3 * N, refcheck=False)
+    assert (result[:N] == 3).all() and not result[N:].any()
+    result.resize(4, refcheck=False)
+    assert result.tolist() == [3] * 4
+    assert np._core.multiarray.get_handler_name() == "default_allocator"
+
+
+def test_the_cache_is_bounded_and_can_be_emptied(host):
+    with hc.options(cache_bytes=5 * N):
+        results = [joined(host, 1) for _ in range(6)]
+        del results
+        assert 0 < pool.held[0] <= 5 * N
+    with hc.options(cache_bytes=0):
+        assert pool.held[0] == 0
+        joined(host, 1, 32 * N)
+        assert pool.held[0] == 0
+    joined(host, 1, 32 * N)
+    before = psutil.Process().memory_info().rss
+    hc.empty_cache()
+    assert before - psutil.Process().memory_info().rss > 60 * N
+
+
+def test_calls_leak_no_references_or_memory(host):
+    inputs, out = [host.array([[1, 2]]), host.array([[3, 4]])], host.array([[0, 0], [0, 0]])
+
+    def calls():
+        for _ in range(25_000):
+            hc.split(hc.cat(inputs, out=out), 1, 1)
+            hc.stack(inputs)
+            hc.unstack(out[:, None], out=inputs)
+
+    calls()
+    counted = [inputs, inputs[0], out, out.dtype]
+    counts, before = [sys.getrefcount(x) for x in counted], psutil.Process().memory_info().rss
+    calls()
+    assert [sys.getrefcount(x) for x in counted] == counts
+    assert psutil.Process().memory_info().rss - before < 512 * 1024
+
+
+def test_a_failed_allocation_gives_the_cache_back():
+    run_python(
+        """
+        import resource, numpy as np, psutil, halfcat as hc
+        def result(megabytes):
+            return hc.cat([np.broadcast_to(np.uint8(1), (megabytes << 20,))])
+        result(300)
+        room = psutil.Process().memory_info().vms + (250 << 20)
+        resource.setrlimit(resource.RLIMIT_AS, (room, room))
+        assert result(500)[-1] == 1
+        try:
+            result(2000)
+        except MemoryError:
+            assert result(8).sum() == 8 << 20
+        else:
+            raise SystemExit("no MemoryError")
+    """,
+        HALFCAT_CACHE_BYTES=str(1 << 30),
+        HALFCAT_THREADS="1",
+    )
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_consume_peaks_near_the_result(library):
+    hc.cat([np.ones(1), np.ones(1)]), hc.cat([torch.ones(1)])  # fill the disk cache
+    printed = run_python(f"""
+        import psutil, pathlib, {library} as xp, halfcat as hc
+        hc.cat([xp.ones(1 << 21)])
+        hc.empty_cache()
+        before = psutil.Process().memory_info().rss
+        pathlib.Path("/proc/self/clear_refs").write_text("5")
+        parts = [xp.full((1 << 21,), i, dtype=xp.float32) for i in range(32)]
+        result = hc.cat(parts, consume=True)
+        status = dict(line.split(":") for line in pathlib.Path("/proc/self/status").read_text().splitlines())
+        assert parts == [] and result[:: 1 << 21].tolist() == result[(1 << 21) - 1 :: 1 << 21].tolist() == [*range(32)]
+        print((int(status["VmHWM"].split()[0]) * 1024 - before) / result.nbytes)
+    """)
+    assert float(printed) < 1.15
+
+
+def test_consume_keeps_the_list_on_an_error(host, monkeypatch):
+    parts = [joined(host, 1, 8 * N), host.array([[1]])]
+    before = list(parts)
+    with pytest.raises(TypeError, match="empties a list"):
+        hc.cat(tuple(parts), consume=True)
+    monkeypatch.undo()  # the host finds what is wrong with a call
+    with pytest.raises(hc.ShapeError):
+        hc.cat(parts, consume=True)
+    assert all(a is b for a, b in zip(parts, before, strict=True))
+
+
+def test_an_interrupted_consume_loses_nothing(host, monkeypatch):
+    parts = [joined(host, i, 2 * N) for i in range(4)]
+    target, allowed = host_of(parts[0]), iter(range(2))
+    join = target.join
+
+    def interrupted(*arguments):
+        if next(allowed, None) is None:
+            raise KeyboardInterrupt
+        return join(*arguments)
+
+    monkeypatch.setattr(target, "join", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        hc.cat(parts, consume=True)
+    assert [(len(part), float(part.min()), float(part.max())) for part in parts] == [
+        (2 * N, i, i) for i in range(4)
+    ]
+
+
+def test_consume_gives_what_cat_gives(host):
+    wide = host.array(np.arange(6 * N).reshape(-1, 6) % 1000)
+    for parts, dim in (
+        ([wide, host.array([]), wide[:0], wide[:7]], 0),
+        ([wide[:, :0], wide, host.cast(wide, "float32")], -1),
+        ([wide[:2]], 0),
+    ):
+        expected = hc.cat(parts, dim)
+        assert_same(hc.cat(parts, dim, consume=True), expected)
+        assert parts == []
