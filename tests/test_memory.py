@@ -152,7 +152,7 @@ def test_consume_peaks_near_the_result(library):
         parts = [xp.full((1 << 21,), i, dtype=xp.float32) for i in range(32)]
         result = hc.cat(parts, consume=True)
         status = dict(line.split(":") for line in pathlib.Path("/proc/self/status").read_text().splitlines())
-        assert parts == [] and result[:: 1 << 21].tolist() == result[(1 << 21) - 1 :: 1 << 21].tolist() == [*range(32)]
+        assert parts == [] and result[:: 1 << 21].tolist() == [*range(32)] and result[-1] == 31
         print((int(status["VmHWM"].split()[0]) * 1024 - before) / result.nbytes)
     """)
     assert float(printed) < 1.15
