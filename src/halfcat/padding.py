@@ -45,7 +45,9 @@ def _held_once(host: Host, fill: Any, spelling: str, dtype: Any) -> Any:
 def _result_dtype(host: Host, arrays: Arrays, dtype: Any, out: Any) -> Any:
     if dtype is not None and out is not None:
         raise TypeError("give dtype or out, not both: out has a dtype of its own")
-    dtypes = list({array.dtype: None for array in arrays})
+    dtypes = [*{array.dtype for array in arrays}]
+    if len(dtypes) == 1 and dtype is None and out is None and getattr(dtypes[0], "isnative", True):
+        return dtypes[0]
     if out is not None:
         host.shapes([out], "out")
     target = out.dtype if out is not None else reduce(host.promote, dtypes) if dtype is None else dtype
@@ -58,6 +60,15 @@ def _result_dtype(host: Host, arrays: Arrays, dtype: Any, out: Any) -> Any:
     if dtypes != [target] and (out is not None or host.name == "numpy"):
         host.check_casts(arrays, target)
     return target
+
+
+def _as_arrays(host: Host, inputs: Arrays) -> Arrays:
+    host.shapes(inputs)  # refuses a mix of hosts
+    arrays = [host.as_array(value) for value in inputs]
+    # An empty list has no dtype of its own, and must not promote the others.
+    typed = [hasattr(value, "dtype") or array.size > 0 for value, array in zip(inputs, arrays, strict=True)]
+    dtype = arrays[typed.index(True) if any(typed) else 0].dtype
+    return [array if known else array.astype(dtype) for array, known in zip(arrays, typed, strict=True)]
 
 
 def _boxes(shapes: list[Shape], padded: Shape, left: bool) -> list[tuple[slice, ...]]:
@@ -94,15 +105,8 @@ def pad_stack(
     if not 1 <= index(multiple) <= MAX_MULTIPLE:
         raise ValueError(f"multiple must be from 1 to 2**40, not {multiple}")
     inputs, host = inputs_of(arrays)
-    if not all(isinstance(array, host.array_type) for array in inputs):
-        host.shapes(inputs)
-        typed = [host.as_array(x) for x in inputs]
-        # An empty list has no dtype of its own.
-        first = next((array for array in typed if array.size), typed[0]).dtype
-        inputs = [
-            a if a.size or hasattr(x, "dtype") else a.astype(first)
-            for x, a in zip(inputs, typed, strict=True)
-        ]
+    if {*map(type, inputs)} != {host.array_type}:
+        inputs = _as_arrays(host, inputs)
     dtype, left = _result_dtype(host, inputs, dtype, out), side == "left"
     fill = fill.item() if hasattr(fill, "item") else fill
     mode = STACK | LEFT * left | PAD * index(multiple)

@@ -26,7 +26,7 @@ _GROUPS = {
 }
 
 
-def _contest(host: str, x: Any, dim: int, sizes: list[int] | None) -> Contest:
+def contest(host: str, x: Any, dim: int, sizes: list[int] | None) -> Contest:
     ours = partial(hc.unstack, x, dim) if sizes is None else partial(hc.split, x, sizes, dim)
     peers: dict[str, Call]
     if host == "torch":
@@ -53,5 +53,5 @@ def cases(settings: Settings) -> Iterator[Case]:
     for regime, work in workloads(settings, tuple(_GROUPS)):
         whole = host_join("numpy", work.stack)(work.inputs, work.dim)
         sizes = None if work.stack else [piece.shape[work.dim] for piece in work.inputs]
-        contests = [_contest(host, in_host(host, whole), work.dim % whole.ndim, sizes) for host in HOSTS]
+        contests = [contest(host, in_host(host, whole), work.dim % whole.ndim, sizes) for host in HOSTS]
         yield case_of(_GROUPS[regime], work, contests)

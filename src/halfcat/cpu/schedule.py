@@ -36,7 +36,7 @@ VISIT_BYTES = 2048
 #: Bytes that a tile should hold along a piece's fastest axis, when the whole's is another.
 THICK_BYTES = 256
 #: Work, counted in plainly copied bytes, that repays one more thread.
-THREAD_BYTES = 192 * 1024
+THREAD_BYTES = 320 * 1024
 #: What starting a run costs, counted in the same way.
 RUN_COST = 32
 #: From this size the result would not stay in cache, so it is streamed past it.
@@ -208,7 +208,7 @@ def schedule(job: Job) -> int:
         if d < axis:
             piece_run *= tile[d]
 
-    work = job.bytes + quotient(job.bytes, run) * RUN_COST
+    work = job.bytes + quotient(job.bytes, run) * RUN_COST + table.count * INPUT_BYTES
     job.threads = most(quotient(work, THREAD_BYTES), 1)
     job.stream = job.bytes >= STREAM_BYTES
     job.ahead, job.fetched = 0, piece_run
