@@ -33,7 +33,8 @@ def in_host(host: str, array: np.ndarray) -> Any:
     span = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True))
     raw = np.lib.stride_tricks.as_strided(array.view(f"u{array.itemsize}"), (span,), (array.itemsize,))
     memory = torch.tensor(raw.view(np.uint8)).view(dtype_in(host, array.dtype.name))
-    return memory.as_strided(array.shape, strides)
+    tensor = memory.as_strided(array.shape, strides)
+    return tensor.clone() if array.flags.c_contiguous else tensor
 
 
 def same_bits(ours: Any, theirs: Any) -> bool:

@@ -57,6 +57,8 @@ class Job(Structure):
 
 
 class Kernels(Structure):
+    """The loaded kernels. RUNS is the first."""
+
     _fields_ = (
         *words("count", "copy_tile"),
         ("keys", c_int64 * MAX_KERNELS),

@@ -1,0 +1,141 @@
+"""Compiled: chooses the kernel for a form of a simplified table, and the two axes that it loops over."""
+
+from halfcat.cpu.state import (
+    CONVERT,
+    FAMILY_MASK,
+    FIRST,
+    FOURTH,
+    LANES,
+    LINE,
+    PACKED_NEITHER,
+    PACKED_SOURCE,
+    PACKED_TARGET,
+    RUNS,
+    SECOND,
+    STEP_BIAS,
+    THIRD,
+    TRANSPOSE,
+    UNWEAVE,
+    WEAVE,
+    Job,
+    Kernels,
+)
+from halfcat.jit.compiler import compiled
+from halfcat.jit.system import floor_power_of_two, least, quotient, symbol
+from halfcat.plan.table import KIND_MASK, KIND_SHIFT, WIDTH_MASK, Form
+
+#: The most short rows or columns that are shuffled as one packed stream.
+MAX_PACKED = 8
+#: The side of a square transposed in registers. A larger one spills them.
+SQUARE_BYTES = 32
+#: An axis this long repays a kernel's call as its rows.
+ENOUGH_ROWS = 16
+
+# How a form is copied: along contiguous rows, along strided ones, or across the source's fastest axis.
+CONTIGUOUS, STRIDED, CROSSED = range(3)
+
+the_kernels = symbol("halfcat_kernels", Kernels)
+
+
+@compiled
+def move_key(
+    family: int,
+    width: int,
+    rows: int,
+    cols: int,
+    target_row: int,
+    target_col: int,
+    source_row: int,
+    source_col: int,
+) -> int:
+    """The best kernel for a block that is not cast. ``family`` is that of its transposition, if it is one."""
+    if target_col != width or width > 8:
+        return RUNS
+    if source_row == width and (source_col != width or family != TRANSPOSE) and least(rows, cols) > 1:
+        lanes = quotient(64, width)
+        height = least(floor_power_of_two(rows), quotient(SQUARE_BYTES, width))
+        breadth = least(floor_power_of_two(cols), quotient(SQUARE_BYTES, width))
+        packed = PACKED_NEITHER
+        if cols <= MAX_PACKED and target_row == cols * width and rows >= lanes:
+            height, breadth, packed = lanes, cols, PACKED_TARGET
+        elif rows <= MAX_PACKED and source_col == rows * width and cols >= lanes:
+            height, breadth, packed = rows, lanes, PACKED_SOURCE
+        if (source_col != 0 or family != TRANSPOSE or cols < LANES) and height * breadth >= 8:
+            return family + width * FIRST + height * SECOND + breadth * THIRD + packed * FOURTH
+    for step in range(-1, 5):
+        if source_col == step * width and step != 1 and cols >= LANES:
+            return LINE + width * FIRST + (step + STEP_BIAS) * SECOND
+    return RUNS
+
+
+@compiled
+def kernel_at(key: int) -> int:
+    """The address of a kernel, or minus its key if it is not loaded."""
+    kernels = the_kernels()
+    for i in range(kernels.count):
+        if kernels.keys[i] == key:
+            return kernels.addresses[i]
+    return -key
+
+
+@compiled
+def choose_kernel(job: Job, form: Form) -> int:
+    """Fill in the form's device fields, and say how it is copied. A kernel not loaded is left negative."""
+    table, dims = job.table, form.dims
+    rank, axis, whole = table.rank, table.axis, table.whole.dims
+    width, source_width = table.whole.element & WIDTH_MASK, form.element & WIDTH_MASK
+    target, source = (dims, whole) if table.cut else (whole, dims)
+    # Columns follow the target's fastest axis. Rows follow the source's, if that is another, and
+    # otherwise the innermost axis that is long enough.
+    cols = rows = rank
+    for d in range(rank):
+        if dims[d].size > 1 and (cols == rank or abs(target[d].stride) < abs(target[cols].stride)):
+            cols = d
+    fastest = cols
+    for d in range(rank):
+        if dims[d].size > 1 and d != cols:
+            if dims[d].size >= least(dims[rows].size, ENOUGH_ROWS):
+                rows = d
+            if 0 < abs(source[d].stride) < abs(source[fastest].stride):
+                fastest = d
+    if fastest != cols:
+        rows = fastest
+    form.rows, form.cols, form.gather, form.scatter = rows, cols, 0, 0
+    height, breadth, target_col = dims[rows].size, dims[cols].size, target[cols].stride
+    source_row, source_col = source[rows].stride, source[cols].stride
+    manner = (
+        CROSSED
+        if fastest != cols
+        else CONTIGUOUS
+        if target_col == width and source_col == source_width
+        else STRIDED
+    )
+
+    if form.element != table.whole.element:
+        kind, target_kind = form.element >> KIND_SHIFT, table.whole.element >> KIND_SHIFT
+        form.kernel = kernel_at(CONVERT + (kind & KIND_MASK) * FIRST + (target_kind & KIND_MASK) * SECOND)
+        if manner != CONTIGUOUS or (breadth < LANES and rows != rank):
+            # Staged: gathered into contiguous scratch, cast there, and scattered.
+            dense = breadth * source_width
+            key = move_key(
+                TRANSPOSE, source_width, height, breadth, dense, source_width, source_row, source_col
+            )
+            form.gather, form.scatter = kernel_at(key), kernel_at(RUNS)
+        return manner
+
+    alike = table.forms + table.form_bytes == table.forms_end
+    if alike and 0 < axis == rank - 1 and table.count == whole[axis].size:
+        # Like pieces, each one element of the last axis, are the lines of one transposition.
+        line, step, across = dims[axis - 1], whole[axis - 1].stride, whole[axis].stride
+        if table.cut:
+            key = move_key(UNWEAVE, width, table.count, line.size, 0, line.stride, across, step)
+        else:
+            key = move_key(WEAVE, width, line.size, table.count, step, across, line.stride, width)
+        form.kernel = kernel_at(key)
+        if key & FAMILY_MASK >= WEAVE and (form.kernel > 0 or not job.frugal):
+            form.rows, form.cols = (axis, axis - 1) if table.cut else (axis - 1, axis)
+            job.woven = 1
+            return CROSSED
+    key = move_key(TRANSPOSE, width, height, breadth, target[rows].stride, target_col, source_row, source_col)
+    form.kernel = kernel_at(RUNS if job.frugal and kernel_at(key) < 0 else key)
+    return manner
