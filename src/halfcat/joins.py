@@ -1,6 +1,6 @@
 """``cat`` and ``stack``."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,7 +22,13 @@ def either_name(dim: Any, axis: Any) -> Any:
 
 
 def flattened(arrays: Iterable[Any]) -> list[Any]:
-    return [array.reshape(-1) if is_tensor(array) else np.ravel(array) for array in inputs_of(arrays)[0]]
+    return [x.ravel() if type(x) is np.ndarray or is_tensor(x) else np.ravel(x) for x in inputs_of(arrays)[0]]
+
+
+def _flat(arrays: Sequence[Any], dtype: Any, out: Any) -> Any:
+    if out is None and {*map(type, arrays)} == {np.ndarray} and not all(x.flags.c_contiguous for x in arrays):
+        return np.concatenate(arrays, axis=None, dtype=dtype)  # it needs no flat copy of a strided input
+    return cat(flattened(arrays), dtype=dtype, out=out)
 
 
 def _consumed(arrays: Any, dim: int | None, dtype: Any, out: Any) -> Any:
@@ -58,7 +64,7 @@ def cat(
     if consume:
         return _consumed(arrays, dim, dtype, out)
     if dim is None:
-        arrays, dim = flattened(arrays), 0
+        return _flat(inputs_of(arrays)[0], dtype, out)
     host = (
         BY_TYPE.get(type(arrays[0])) if (type(arrays) is list or type(arrays) is tuple) and arrays else None
     )

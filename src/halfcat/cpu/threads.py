@@ -24,6 +24,7 @@ from halfcat.jit.system import (
     extern,
     fence,
     least,
+    most,
     quotient,
     release_gil,
     symbol,
@@ -59,6 +60,16 @@ wait, wake, step_aside = (
 
 
 @compiled
+def rouse(seats: int) -> None:
+    """Wake at most two sleepers for the open seats. They wake the rest, so no thread pays for them all."""
+    team, left = the_team(), least(seats, 2)
+    for worker in range(team.workers):
+        if left and team.asleep[worker] and atomic_swap(address_of(team.asleep) + 8 * worker, 0):
+            wake(team.alarms[worker])
+            left -= 1
+
+
+@compiled
 def serve(worker: int) -> int:
     """The life of a worker. It has no Python state and ends with the process."""
     team, idle = the_team(), 0
@@ -74,6 +85,7 @@ def serve(worker: int) -> int:
         else:
             atomic_swap(address_of(team.asleep) + 8 * worker, 1)
             wait(team.alarms[worker], 1)
+            rouse(most(atomic_load(team.seats) - 1, 0))
             idle = 0
     return 0
 
@@ -86,9 +98,7 @@ def parallel_for(begin: int, end: int, grain: int, function: int, context: int) 
         return call(function, 0, 1, context)
     team.function, team.context, team.done[0] = function, context, 0
     atomic_swap(team.seats, end - 1)
-    for worker in range(least(end - 1, team.workers)):
-        if atomic_swap(address_of(team.asleep) + 8 * worker, 0):
-            wake(team.alarms[worker])
+    rouse(end - 1)
     call(function, 0, 1, context)
     taken = end - 1 - atomic_swap(team.seats, 0)
     while atomic_load(team.done) < taken:
