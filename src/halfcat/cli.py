@@ -3,9 +3,11 @@
 import typer
 
 from halfcat.bench.command import bench
+from halfcat.files.commands import cat, split
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-app.command()(bench)
+for command in (cat, split, bench):
+    app.command()(command)
 
 
 @app.callback()

@@ -1,0 +1,207 @@
+"""Carries out a job: each tile is read, joined or cut on the engine, and written, by a few threads."""
+
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from halfcat.cpu.runtime import thread_limit
+from halfcat.cuts import split
+from halfcat.files.elements import first_overflow, is_all_finite
+from halfcat.files.planning import Job, label
+from halfcat.files.staging import staged, start_writeback
+from halfcat.files.stored import HELD_FILES, File, Stored
+from halfcat.files.tiles import SHARE_BYTES, TILE_BYTES, Side, Transfer
+from halfcat.joins import cat
+from halfcat.plan.shapes import Shape
+
+#: Called with the bytes done so far and the bytes in all.
+Progress = Callable[[int, int], object]
+
+#: The buffers of all threads together stay below this.
+BUFFER_BYTES = 64 << 20
+#: Writes to one file take turns, so more threads than this only wait.
+MOST_THREADS = 4
+#: The disk is set to work after every so many bytes. Less makes its requests small, more starts it late.
+WRITEBACK_BYTES = 8 << 20
+
+
+class Block(NamedTuple):
+    """Part of a stored array, and its place in memory."""
+
+    array: Stored
+    corner: Shape
+    values: np.ndarray
+
+
+def _with(values: Shape, axis: int, value: int) -> Shape:
+    return (*values[:axis], value, *values[axis + 1 :])
+
+
+class Tile:
+    """One tile of a transfer in a thread's two buffers: whole in the first, in pieces in the second."""
+
+    def __init__(self, transfer: Transfer, corner: Shape, shape: Shape, buffers: np.ndarray) -> None:
+        self.transfer, self.corner, self.shape, self.spare = transfer, corner, shape, buffers[1]
+        self.axis, self.before = transfer.axis, (slice(None),) * transfer.axis
+        element = transfer.element
+        self.values = np.ndarray(shape, element.numeric() if transfer.converts else element.raw(), buffers[0])
+
+    def _in_place(self, side: Side) -> list[Block] | None:
+        """The side's blocks as views of the tile, if these are dense and so need no copy in memory."""
+        spans = side.within(self.corner[self.axis], self.shape[self.axis])
+        if len(spans) > 1 and math.prod(self.shape[: self.axis]) > 1:
+            return None
+        blocks, at = [], 0
+        for array, start, length in spans:
+            values = self.values[(*self.before, slice(at, at := at + length))]
+            blocks.append(Block(array, _with(self.corner, self.axis, start), values))
+        return blocks
+
+    def _apart(self, side: Side) -> tuple[list[Block], list[np.ndarray]]:
+        """The side's blocks in the spare buffer, and the views of them that make up the tile in order."""
+        spans = side.within(self.corner[self.axis], self.shape[self.axis])
+        # Sections that lie side by side in a file are moved together, or every row would be a call.
+        together = spans is side.spans and len(spans) > len(side.arrays)
+        ranges = [(array, 0, array.shape[self.axis]) for array in side.arrays] if together else spans
+        blocks, at = [], 0
+        for array, start, length in ranges:
+            dtype = array.element.numeric() if self.transfer.converts else self.values.dtype
+            shape = _with(self.shape, self.axis, length)
+            values = np.ndarray(shape, dtype, self.spare, at, order="F" if array.fortran else "C")
+            blocks.append(Block(array, _with(self.corner, self.axis, start), values))
+            at += values.size * self.transfer.widest
+        if not together:
+            return blocks, [block.values for block in blocks]
+        return blocks, [
+            blocks[i % len(blocks)].values[(*self.before, slice(span.start, span.start + span.length))]
+            for i, span in enumerate(spans)
+        ]
+
+    def _gather(self) -> None:
+        transfer = self.transfer
+        blocks = None if transfer.converts or transfer.transposes else self._in_place(transfer.sources)
+        blocks, pieces = (blocks, []) if blocks else self._apart(transfer.sources)
+        for array, corner, values in blocks:
+            array.read(corner, values)
+        if pieces:
+            cat(pieces, self.axis, out=self.values)
+            if transfer.converts and transfer.element.is_floating and not is_all_finite(self.values):
+                self._refuse_overflow(blocks)
+
+    def _refuse_overflow(self, blocks: list[Block]) -> None:
+        for array, _, values in blocks:
+            if array.element.name != self.transfer.element.name:
+                cast = cat([values], dtype=self.values.dtype)
+                if (value := first_overflow(values, cast)) is not None:
+                    raise OverflowError(
+                        f"{label(self.transfer.key, array)} holds {value:g}, which would be infinite "
+                        f"in {self.transfer.element.name}"
+                    )
+
+    def copy(self) -> None:
+        self._gather()
+        blocks = self._in_place(self.transfer.targets)
+        if blocks is None:
+            blocks, pieces = self._apart(self.transfer.targets)
+            split(self.values, [piece.shape[self.axis] for piece in pieces], self.axis, out=pieces)
+        for array, corner, values in blocks:
+            array.write(corner, values)
+
+    def compare(self) -> None:
+        """Hold the source against the target bit for bit, so that equal NaNs agree."""
+        self._gather()
+        ((first, corner, values),), _ = self._apart(self.transfer.targets)
+        first.read(corner, values)
+        if not np.array_equal(values.view(np.uint8), self.values.view(np.uint8)):
+            copy = label(self.transfer.key, self.transfer.sources.arrays[0])
+            raise ValueError(f"{copy} differs from that in {first.file.name}, but its rule is same")
+
+
+def _thread_count(transfers: Sequence[Transfer], buffer_bytes: int) -> int:
+    """Threads gain nothing on a small job, and lose on small blocks, where they queue for the GIL."""
+    nbytes = sum(transfer.nbytes for transfer in transfers)
+    arrays = sum(len(transfer.sources.arrays) + len(transfer.targets.arrays) for transfer in transfers)
+    if nbytes < max(4 * TILE_BYTES, arrays * SHARE_BYTES // 2):
+        return 1
+    return max(min(thread_limit(), MOST_THREADS, BUFFER_BYTES // buffer_bytes), 1)
+
+
+def for_each_tile(
+    transfers: Sequence[Transfer], action: Callable[[Tile], None], advance: Callable[[int], None]
+) -> None:
+    """Of several failures, that of the earliest tile is raised, whatever the threads' timing."""
+    if not transfers:
+        return
+    room = max(math.prod(transfer.tile) * transfer.widest for transfer in transfers)
+    room += -room % 64
+    tiles = enumerate((transfer, *tile) for transfer in transfers for tile in transfer.tiles())
+    lock, failures = threading.Lock(), dict[int, BaseException]()
+
+    def work() -> None:
+        number = -1
+        try:
+            buffers = np.empty((2, room), np.uint8)
+            with np.errstate(all="ignore"):
+                while not failures:
+                    with lock:
+                        if (task := next(tiles, None)) is None:
+                            return
+                    number, (transfer, corner, shape) = task
+                    tile = Tile(transfer, corner, shape, buffers)
+                    action(tile)
+                    advance(tile.values.nbytes)
+        except BaseException as error:
+            failures[number] = error
+
+    helpers = [threading.Thread(target=work) for _ in range(_thread_count(transfers, 2 * room) - 1)]
+    for helper in helpers:
+        helper.start()
+    work()
+    for helper in helpers:
+        helper.join()
+    if failures:
+        raise failures[min(failures)]
+
+
+class _Meter:
+    """Counts the bytes done, for the caller's progress and to pace the disk."""
+
+    def __init__(self, total: int, progress: Progress | None) -> None:
+        self.total, self.progress, self.done, self.lock = total, progress, 0, threading.Lock()
+        self.written: Sequence[File] = ()
+
+    def advance(self, nbytes: int) -> None:
+        with self.lock:
+            self.done += nbytes
+            due = self.done % WRITEBACK_BYTES < nbytes
+            if self.progress:
+                self.progress(self.done, self.total)
+        for file in self.written if due else ():
+            start_writeback(file)
+
+
+def _refuse_changed_inputs(job: Job) -> None:
+    for file, before in job.inputs.items():
+        now = os.stat(file.path)
+        if (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+            raise ValueError(f"{file.name} changed while it was being read")
+
+
+def carry_out(job: Job, *, force: bool, progress: Progress | None) -> None:
+    comparisons, transfers = job.comparisons(), job.transfers()
+    meter = _Meter(sum(transfer.nbytes for transfer in comparisons + transfers), progress)
+    with ExitStack() as stack:
+        for file in islice(job.inputs, HELD_FILES):
+            file.descriptor = os.open(file.path, os.O_RDONLY)
+            stack.callback(file.close)
+        for_each_tile(comparisons, Tile.compare, meter.advance)
+        with staged(job.outputs, force=force):
+            meter.written = [output.file for output in job.outputs[:HELD_FILES]]
+            for_each_tile(transfers, Tile.copy, meter.advance)
+            _refuse_changed_inputs(job)
