@@ -10,13 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from halfcat import settings
 from halfcat.cpu.runtime import thread_limit
 from halfcat.cuts import split
 from halfcat.files.elements import first_overflow, is_all_finite
 from halfcat.files.planning import Job, label
-from halfcat.files.staging import staged, start_writeback
-from halfcat.files.stored import HELD_FILES, File, Stored
-from halfcat.files.tiles import SHARE_BYTES, TILE_BYTES, Side, Transfer
+from halfcat.files.staging import staged
+from halfcat.files.stored import HELD_FILES, Stored
+from halfcat.files.tiles import TILE_BYTES, Side, Transfer
+from halfcat.hosts.numpy.host import NUMPY
 from halfcat.joins import cat
 from halfcat.plan.shapes import Shape
 
@@ -25,10 +27,12 @@ Progress = Callable[[int, int], object]
 
 #: The buffers of all threads together stay below this.
 BUFFER_BYTES = 64 << 20
+#: NumPy rearranges fewer bytes than this, at its slowest, in the time that loading the kernels takes.
+ENGINE_BYTES = 16 << 20
 #: Writes to one file take turns, so more threads than this only wait.
 MOST_THREADS = 4
-#: The disk is set to work after every so many bytes. Less makes its requests small, more starts it late.
-WRITEBACK_BYTES = 8 << 20
+#: With arrays of fewer bytes than this on average, threads spend their time queueing for the GIL.
+THREADED_BYTES = 64 << 10
 
 
 class Block(NamedTuple):
@@ -43,14 +47,32 @@ def _with(values: Shape, axis: int, value: int) -> Shape:
     return (*values[:axis], value, *values[axis + 1 :])
 
 
-class Tile:
-    """One tile of a transfer in a thread's two buffers: whole in the first, in pieces in the second."""
+class Desk:
+    """A thread's two buffers, one for a tile and one for its pieces, and the copies between them."""
 
-    def __init__(self, transfer: Transfer, corner: Shape, shape: Shape, buffers: np.ndarray) -> None:
-        self.transfer, self.corner, self.shape, self.spare = transfer, corner, shape, buffers[1]
+    def __init__(self, room: int, *, engine: bool) -> None:
+        self.whole, self.spare = np.zeros((2, room), np.uint8)
+        self.engine = engine
+
+    def join(self, pieces: list[np.ndarray], axis: int, whole: np.ndarray) -> None:
+        (cat if self.engine else np.concatenate)(pieces, axis, out=whole)
+
+    def cut(self, whole: np.ndarray, axis: int, pieces: list[np.ndarray]) -> None:
+        sizes = [piece.shape[axis] for piece in pieces]
+        if self.engine:
+            split(whole, sizes, axis, out=pieces)
+        else:
+            NUMPY.assign(pieces, np.split(whole, np.cumsum(sizes[:-1]), axis))
+
+
+class Tile:
+    """One tile of a transfer, on its way through memory."""
+
+    def __init__(self, transfer: Transfer, corner: Shape, shape: Shape, desk: Desk) -> None:
+        self.transfer, self.corner, self.shape, self.desk = transfer, corner, shape, desk
         self.axis, self.before = transfer.axis, (slice(None),) * transfer.axis
         element = transfer.element
-        self.values = np.ndarray(shape, element.numeric() if transfer.converts else element.raw(), buffers[0])
+        self.values = np.ndarray(shape, element.numeric() if transfer.converts else element.raw(), desk.whole)
 
     def _in_place(self, side: Side) -> list[Block] | None:
         """The side's blocks as views of the tile, if these are dense and so need no copy in memory."""
@@ -73,7 +95,7 @@ class Tile:
         for array, start, length in ranges:
             dtype = array.element.numeric() if self.transfer.converts else self.values.dtype
             shape = _with(self.shape, self.axis, length)
-            values = np.ndarray(shape, dtype, self.spare, at, order="F" if array.fortran else "C")
+            values = np.ndarray(shape, dtype, self.desk.spare, at, order="F" if array.fortran else "C")
             blocks.append(Block(array, _with(self.corner, self.axis, start), values))
             at += values.size * self.transfer.widest
         if not together:
@@ -90,14 +112,14 @@ class Tile:
         for array, corner, values in blocks:
             array.read(corner, values)
         if pieces:
-            cat(pieces, self.axis, out=self.values)
-            if transfer.converts and transfer.element.is_floating and not is_all_finite(self.values):
+            self.desk.join(pieces, self.axis, self.values)
+            if transfer.rounds and not is_all_finite(self.values):
                 self._refuse_overflow(blocks)
 
     def _refuse_overflow(self, blocks: list[Block]) -> None:
         for array, _, values in blocks:
             if array.element.name != self.transfer.element.name:
-                cast = cat([values], dtype=self.values.dtype)
+                cast = values.astype(self.values.dtype)
                 if (value := first_overflow(values, cast)) is not None:
                     raise OverflowError(
                         f"{label(self.transfer.key, array)} holds {value:g}, which would be infinite "
@@ -109,7 +131,7 @@ class Tile:
         blocks = self._in_place(self.transfer.targets)
         if blocks is None:
             blocks, pieces = self._apart(self.transfer.targets)
-            split(self.values, [piece.shape[self.axis] for piece in pieces], self.axis, out=pieces)
+            self.desk.cut(self.values, self.axis, pieces)
         for array, corner, values in blocks:
             array.write(corner, values)
 
@@ -123,11 +145,9 @@ class Tile:
             raise ValueError(f"{copy} differs from that in {first.file.name}, but its rule is same")
 
 
-def _thread_count(transfers: Sequence[Transfer], buffer_bytes: int) -> int:
-    """Threads gain nothing on a small job, and lose on small blocks, where they queue for the GIL."""
-    nbytes = sum(transfer.nbytes for transfer in transfers)
+def _thread_count(transfers: Sequence[Transfer], nbytes: int, buffer_bytes: int) -> int:
     arrays = sum(len(transfer.sources.arrays) + len(transfer.targets.arrays) for transfer in transfers)
-    if nbytes < max(4 * TILE_BYTES, arrays * SHARE_BYTES // 2):
+    if nbytes < max(4 * TILE_BYTES, arrays * THREADED_BYTES):
         return 1
     return max(min(thread_limit(), MOST_THREADS, BUFFER_BYTES // buffer_bytes), 1)
 
@@ -140,26 +160,29 @@ def for_each_tile(
         return
     room = max(math.prod(transfer.tile) * transfer.widest for transfer in transfers)
     room += -room % 64
+    nbytes = sum(transfer.nbytes for transfer in transfers)
+    engine = nbytes >= ENGINE_BYTES or NUMPY.loaded or not settings.current.delegate
     tiles = enumerate((transfer, *tile) for transfer in transfers for tile in transfer.tiles())
     lock, failures = threading.Lock(), dict[int, BaseException]()
 
     def work() -> None:
         number = -1
         try:
-            buffers = np.empty((2, room), np.uint8)
+            desk = Desk(room, engine=engine)
             with np.errstate(all="ignore"):
                 while not failures:
                     with lock:
                         if (task := next(tiles, None)) is None:
                             return
                     number, (transfer, corner, shape) = task
-                    tile = Tile(transfer, corner, shape, buffers)
+                    tile = Tile(transfer, corner, shape, desk)
                     action(tile)
-                    advance(tile.values.nbytes)
+                    with lock:
+                        advance(tile.values.nbytes)
         except BaseException as error:
             failures[number] = error
 
-    helpers = [threading.Thread(target=work) for _ in range(_thread_count(transfers, 2 * room) - 1)]
+    helpers = [threading.Thread(target=work) for _ in range(_thread_count(transfers, nbytes, 2 * room) - 1)]
     for helper in helpers:
         helper.start()
     work()
@@ -169,21 +192,16 @@ def for_each_tile(
         raise failures[min(failures)]
 
 
-class _Meter:
-    """Counts the bytes done, for the caller's progress and to pace the disk."""
+def _counter(total: int, progress: Progress | None) -> Callable[[int], None]:
+    done = 0
 
-    def __init__(self, total: int, progress: Progress | None) -> None:
-        self.total, self.progress, self.done, self.lock = total, progress, 0, threading.Lock()
-        self.written: Sequence[File] = ()
+    def advance(nbytes: int) -> None:
+        nonlocal done
+        done += nbytes
+        if progress:
+            progress(done, total)
 
-    def advance(self, nbytes: int) -> None:
-        with self.lock:
-            self.done += nbytes
-            due = self.done % WRITEBACK_BYTES < nbytes
-            if self.progress:
-                self.progress(self.done, self.total)
-        for file in self.written if due else ():
-            start_writeback(file)
+    return advance
 
 
 def _refuse_changed_inputs(job: Job) -> None:
@@ -195,13 +213,12 @@ def _refuse_changed_inputs(job: Job) -> None:
 
 def carry_out(job: Job, *, force: bool, progress: Progress | None) -> None:
     comparisons, transfers = job.comparisons(), job.transfers()
-    meter = _Meter(sum(transfer.nbytes for transfer in comparisons + transfers), progress)
+    advance = _counter(sum(transfer.nbytes for transfer in comparisons + transfers), progress)
     with ExitStack() as stack:
         for file in islice(job.inputs, HELD_FILES):
             file.descriptor = os.open(file.path, os.O_RDONLY)
             stack.callback(file.close)
-        for_each_tile(comparisons, Tile.compare, meter.advance)
+        for_each_tile(comparisons, Tile.compare, advance)
         with staged(job.outputs, force=force):
-            meter.written = [output.file for output in job.outputs[:HELD_FILES]]
-            for_each_tile(transfers, Tile.copy, meter.advance)
+            for_each_tile(transfers, Tile.copy, advance)
             _refuse_changed_inputs(job)

@@ -4,8 +4,6 @@ Each is written beside its destination, synced, and renamed once all are complet
 no name where the system allows that, so that not even a kill leaves anything behind.
 """
 
-import ctypes
-import errno
 import os
 import stat
 import sys
@@ -13,12 +11,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from halfcat.files.disk import reserve
 from halfcat.files.stored import HELD_FILES, File, move_runs
 
-_LINUX = sys.platform == "linux"
 _UNNAMED = "/proc/self/fd/"
-_SYNC_FILE_RANGE_WRITE = 2
-_libc = ctypes.CDLL(None, use_errno=True)
 
 
 class Output(NamedTuple):
@@ -44,20 +40,10 @@ def check_destinations(outputs: Sequence[Output], inputs: Iterable[os.stat_resul
             raise FileExistsError(f"{name} exists: add --force to replace it")
 
 
-def start_writeback(file: File) -> None:
-    """Have the disk work while the copy goes on, so that little is left for the final sync."""
-    if _LINUX and file.descriptor is not None:
-        _libc.sync_file_range(file.descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE)
-
-
 def _prepare(descriptor: int, output: Output, destination: str) -> None:
     with suppress(FileNotFoundError):  # a private file stays private when it is replaced
         os.fchmod(descriptor, os.stat(destination).st_mode & 0o777 | stat.S_IWUSR)
-    # Reserved space is faster to write, and a full disk shows at once. os.posix_fallocate would
-    # imitate it, slowly, on the file systems that lack it.
-    failed = _LINUX and _libc.fallocate(descriptor, 0, ctypes.c_int64(0), ctypes.c_int64(output.size))
-    if failed and (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        raise OSError(code, os.strerror(code))
+    reserve(descriptor, output.size)
     move_runs(descriptor, os.pwritev, memoryview(output.header), [0])
 
 
@@ -66,7 +52,7 @@ def _partial_name(destination: str) -> str:
 
 
 def _create(file: File, destination: str, *, hold: bool) -> None:
-    if hold and _LINUX and os.path.isdir(_UNNAMED):
+    if hold and sys.platform == "linux" and os.path.isdir(_UNNAMED):
         with suppress(OSError):  # NFS, for one, has no unnamed files
             file.descriptor = os.open(os.path.dirname(destination), os.O_WRONLY | os.O_TMPFILE, 0o666)
             file.path = f"{_UNNAMED}{file.descriptor}"

@@ -12,11 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from halfcat.files.disk import start_writeback
 from halfcat.files.elements import Element
 from halfcat.plan.shapes import Shape
 
 #: A job keeps this many inputs open, and as many outputs. Each of the others is opened for each block.
 HELD_FILES = 8
+#: The disk is set to work after so many bytes of a file. Less makes its requests small, more starts it late.
+WRITEBACK_BYTES = 8 << 20
 
 
 @dataclass(eq=False, slots=True)
@@ -73,7 +76,10 @@ class Stored(NamedTuple):
         self.file.use(os.O_RDONLY, move_runs, os.preadv, *self._runs(corner, block))
 
     def write(self, corner: Shape, block: np.ndarray) -> None:
-        self.file.use(os.O_WRONLY, move_runs, os.pwritev, *self._runs(corner, block))
+        content, starts = self._runs(corner, block)
+        self.file.use(os.O_WRONLY, move_runs, os.pwritev, content, starts)
+        if starts[0] % WRITEBACK_BYTES + len(content) >= WRITEBACK_BYTES:
+            self.file.use(os.O_WRONLY, start_writeback)
 
     def _runs(self, corner: Shape, block: np.ndarray) -> tuple[memoryview, Sequence[int]]:
         """The block's bytes, and where in the file each of its equal runs of adjacent bytes starts."""

@@ -12,7 +12,7 @@ from halfcat.plan.shapes import Shape
 #: A tile of this size is still in the CPU's cache when it is written. Smaller ones cost more calls.
 TILE_BYTES = 1 << 20
 #: A tile that draws on many files grows to take this much of each, up to the limit below.
-SHARE_BYTES = 128 << 10
+SHARE_BYTES = 512 << 10
 LARGEST_TILE_BYTES = 16 << 20
 
 
@@ -101,6 +101,7 @@ class Transfer:
         self.nbytes = math.prod(self.shape) * self.element.storage.itemsize
         elements = {array.element for array in sides[0]} | {self.element}
         self.converts = len(elements) > 1
+        self.rounds = self.element.is_floating and any(e.name != self.element.name for e in elements)
         self.widest = max(element.storage.itemsize for element in elements)
         self.transposes = any(array.fortran for array in sides[0])
         files = max(map(len, sides)) if math.prod(self.shape[:axis]) > 1 else 1
