@@ -177,6 +177,16 @@ def test_gradients_pass_through_a_gather_and_a_scatter(on_ranks):
     assert_each(on_ranks(work), [2 * piece(rank) for rank in range(RANKS)])
 
 
+def test_inside_a_compiled_function(on_ranks):
+    def work(rank):
+        x = piece(rank, 1).requires_grad_()
+        joined = torch.compile(lambda x: all_gather_cat(x * 2, 1) / 2, backend="eager")(x)
+        joined.sum().backward()
+        return joined.detach(), x.grad
+
+    assert_each(on_ranks(work), [(whole(1), torch.full_like(piece(rank, 1), 3)) for rank in range(RANKS)])
+
+
 def test_subgroups_use_global_ranks(on_ranks):
     def work(rank):
         pair, alone = dist.new_group([1, 2]), dist.new_group([2])

@@ -23,7 +23,8 @@ from halfcat.bench.inputs import filled, in_host, torch
 from halfcat.bench.measure import Case, Contest, Settings, Target, wall_clock
 
 RANKS = 3
-UNEVEN, EVEN, SMALL, SCATTER = "uneven", "nearly even", "small", "scatter"
+UNEVEN, EVEN, SMALL = "uneven", "nearly even", "small"
+BACKWARD, SCATTER = "forward and backward", "scatter"
 TARGETS = (
     Target("uneven sizes against pad, all_gather, trim, cat", 2, lambda row: row.group == UNEVEN),
     Target("worst case", 0.9, combine=min),
@@ -35,6 +36,7 @@ class Work(NamedTuple):
     width: int
     dim: int = 0
     scatter: bool = False
+    backward: bool = False
 
 
 def _padded(x: Any, size: int, dim: int) -> Any:
@@ -52,7 +54,12 @@ def _padded_gather(x: Any, work: Work) -> Any:
     padded = _padded(x, max(sizes), work.dim)
     parts = [torch.empty_like(padded) for _ in sizes]
     torch.distributed.all_gather(parts, padded)
-    return torch.cat([part.narrow(work.dim, 0, n) for part, n in zip(parts, sizes, strict=True)], work.dim)
+    joined = torch.cat([part.narrow(work.dim, 0, n) for part, n in zip(parts, sizes, strict=True)], work.dim)
+    if not work.backward:
+        return joined
+    rank, grad = torch.distributed.get_rank(), torch.ones_like(joined)
+    torch.distributed.all_reduce(grad)
+    return grad.narrow(work.dim, sum(sizes[:rank]), sizes[rank]).contiguous()
 
 
 def _padded_scatter(x: Any, work: Work) -> Any:
@@ -68,7 +75,9 @@ def _padded_scatter(x: Any, work: Work) -> Any:
 def _ours(x: Any, work: Work) -> Any:
     if work.scatter:
         return hc.distributed.scatter_split(x, work.sizes, work.dim)
-    return hc.distributed.all_gather_cat(x, work.dim)
+    x = x.detach().requires_grad_(work.backward)
+    joined = hc.distributed.all_gather_cat(x, work.dim)
+    return torch.autograd.grad(joined, x, torch.ones_like(joined))[0] if work.backward else joined
 
 
 @lru_cache(maxsize=1)
@@ -137,6 +146,7 @@ def _works(settings: Settings) -> Iterator[tuple[str, Work]]:
         yield UNEVEN, work((3, 2, 1), kilobytes)
         yield UNEVEN, work((1, 0, 8), kilobytes)
     yield UNEVEN, work((1, 4, 2), 16384, dim=1)
+    yield BACKWARD, work((3, 2, 1), 16384, backward=True)
     yield EVEN, work((20, 20, 19), 16384)
     yield SMALL, work((3, 2, 1), 9)
     yield SMALL, work((3, 2, 1), 256)

@@ -57,7 +57,8 @@ def gather(piece: torch.Tensor, layout: Layout, wire: Wire, holders: Sequence[in
 
 def scatter(whole: torch.Tensor, layout: Layout, wire: Wire, holders: Sequence[int]) -> torch.Tensor:
     """This rank's piece of the sum of the wholes of ``holders``, added in rank order and rounded once."""
-    shape, pieces = _shape_on(wire.rank, layout), ()
+    shape = _shape_on(wire.rank, layout)
+    pieces: Sequence[torch.Tensor] = ()
     if wire.rank in holders and _pieces_are_dense(layout):
         pieces = _dense(whole).split_with_sizes(layout.sizes, layout.axis)
     elif wire.rank in holders:

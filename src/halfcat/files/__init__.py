@@ -6,6 +6,8 @@ from collections.abc import Iterable, Sequence
 from operator import index
 from typing import Any, Literal
 
+import numpy as np
+
 from halfcat.errors import ShapeError
 from halfcat.files import npy
 from halfcat.files.copying import Progress, carry_out
@@ -103,7 +105,7 @@ def split(
         raise ValueError("give either --parts or --sizes")
     if parts is not None and index(parts) < 1:
         raise ShapeError(f"--parts is {parts}, but it must be positive")
-    lengths: Any = sizes.tolist() if hasattr(sizes, "tolist") else sizes
+    lengths: Any = None if sizes is None else np.asarray(sizes).tolist()
     name = os.fsdecode(input)
     book = _rule_book(name, rules, dim, axis)
     job = plan_split(name, os.fsdecode(pattern), parts, lengths, book, Casting(dtype, source_dtype))

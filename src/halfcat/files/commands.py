@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -106,8 +106,13 @@ def cat(
     dry_run: DryRun = False,
 ) -> None:
     """Join .npy or .safetensors files into one, without loading them."""
-    shared = {"rules": rules or (), "dtype": dtype, "source_dtype": source_dtype, "force": force}
-    _run(partial(files.cat, inputs, output, dim, order=order, **shared), dry_run)
+    shared: dict[str, Any] = {
+        "rules": rules or (),
+        "dtype": dtype,
+        "source_dtype": source_dtype,
+        "force": force,
+    }
+    _run(partial(files.cat, inputs, output, dim, order=order.value if order else None, **shared), dry_run)
 
 
 def _sizes(text: str) -> int | list[int]:
@@ -134,6 +139,11 @@ def split(
     dry_run: DryRun = False,
 ) -> None:
     """Cut a .npy or .safetensors file into parts, without loading it."""
-    shared = {"rules": rules or (), "dtype": dtype, "source_dtype": source_dtype, "force": force}
+    shared: dict[str, Any] = {
+        "rules": rules or (),
+        "dtype": dtype,
+        "source_dtype": source_dtype,
+        "force": force,
+    }
     call = partial(files.split, input, pattern, parts=parts, dim=dim, **shared)
     _run(lambda **more: call(sizes=None if sizes is None else _sizes(sizes), **more), dry_run)

@@ -165,9 +165,11 @@ def for_each_tile(
     tiles = enumerate((transfer, *tile) for transfer in transfers for tile in transfer.tiles())
     lock, failures = threading.Lock(), dict[int, BaseException]()
 
-    def work() -> None:
+    def work(*helpers: threading.Thread) -> None:
         number = -1
         try:
+            for helper in helpers:
+                helper.start()
             desk = Desk(room, engine=engine)
             with np.errstate(all="ignore"):
                 while not failures:
@@ -183,10 +185,8 @@ def for_each_tile(
             failures[number] = error
 
     helpers = [threading.Thread(target=work) for _ in range(_thread_count(transfers, nbytes, 2 * room) - 1)]
-    for helper in helpers:
-        helper.start()
-    work()
-    for helper in helpers:
+    work(*helpers)  # which also stops them if it is interrupted
+    for helper in filter(threading.Thread.is_alive, helpers):
         helper.join()
     if failures:
         raise failures[min(failures)]

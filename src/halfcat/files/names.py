@@ -18,8 +18,8 @@ def _as_locales_sort(name: str) -> str:
     return re.sub(r"[\W_]", "", name).casefold()
 
 
-def _counts_down(first: str, second: str) -> bool:
-    for a, b in zip(_natural(first), _natural(second), strict=False):
+def _counts_down(first: list[str | int], second: list[str | int]) -> bool:
+    for a, b in zip(first, second, strict=False):
         if a != b:
             return isinstance(a, int) and isinstance(b, int) and a > b
     return False
@@ -27,11 +27,11 @@ def _counts_down(first: str, second: str) -> bool:
 
 def _refuse_text_order(names: Sequence[str]) -> None:
     if any(all(key(a) <= key(b) for a, b in pairwise(names)) for key in (str, _as_locales_sort)):
-        for first, second in pairwise(names):
-            if _counts_down(first, second):
+        for i, pair in enumerate(pairwise(map(_natural, names))):
+            if _counts_down(*pair):
                 raise ValueError(
-                    f"the order is ambiguous: {first} comes before {second}, as a shell sorts names; "
-                    "add --order natural to sort by number, or --order given to keep this order"
+                    f"the order is ambiguous: {names[i]} comes before {names[i + 1]}, as a shell sorts "
+                    "names; add --order natural to sort by number, or --order given to keep this order"
                 )
 
 

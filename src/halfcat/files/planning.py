@@ -6,7 +6,6 @@ import stat
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from operator import index
 from pathlib import Path
 from types import ModuleType
 
@@ -224,7 +223,8 @@ def plan_split(
     if len(counts) > 1:
         found = ", ".join(f"{count} for {key!r}" for count, key in counts.items())
         raise ShapeError(f"--sizes {sizes} gives different numbers of parts: {found}")
-    if not (count := index(*counts)):
+    (count,) = counts
+    if not count:
         raise ShapeError("--sizes lists no sizes")
     files = [File(part, part) for part in (numbered(pattern, i) for i in range(count))]
 
