@@ -30,13 +30,16 @@ class Wire:
         return dist.get_process_group_ranks(self.group)
 
     def exchange(self, sends: Mapping[int, torch.Tensor], receives: Mapping[int, torch.Tensor]) -> None:
-        """Move contiguous tensors to and from other ranks, as bytes, so that any dtype goes."""
+        """Move contiguous tensors to and from other ranks, as bytes, so that any dtype goes.
+
+        Empty ones go too: NCCL needs every rank to take part in a group's first batch.
+        """
         operations = [
             dist.P2POp(move, _as_bytes(tensors[peer]), group=self.group, tag=_TAG, group_peer=peer)
             for move, tensors in ((dist.irecv, receives), (dist.isend, sends))
             # Each rank starts with its neighbour, so that they do not all queue for rank 0.
             for peer in ((self.rank + step) % self.size for step in range(1, self.size))
-            if peer in tensors and tensors[peer].numel()
+            if peer in tensors
         ]
         for work in dist.batch_isend_irecv(operations) if operations else ():
             work.wait()
