@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from halfcat.files.disk import reserve
+from halfcat.files.disk import reserve, start_writeback
 from halfcat.files.stored import HELD_FILES, File, move_runs
 
 _UNNAMED = "/proc/self/fd/"
@@ -83,8 +83,9 @@ def staged(outputs: Sequence[Output], *, force: bool) -> Iterator[None]:
             _create(file, destination, hold=i < HELD_FILES)
             file.use(os.O_WRONLY, _prepare, output, destination)
         yield
-        for file in destinations:
-            file.use(os.O_WRONLY, os.fsync)
+        for flush in (start_writeback, os.fsync):  # so the disk works on all files during the first sync
+            for file in destinations:
+                file.use(os.O_WRONLY, flush)
         check_destinations(outputs, (), force=force)
         for file, destination in destinations.items():
             if file.path.startswith(_UNNAMED):

@@ -19,7 +19,7 @@ from halfcat.plan.shapes import Shape
 #: A job keeps this many inputs open, and as many outputs. Each of the others is opened for each block.
 HELD_FILES = 8
 #: The disk is set to work after so many bytes of a file. Less makes its requests small, more starts it late.
-WRITEBACK_BYTES = 8 << 20
+WRITEBACK_BYTES = 4 << 20
 
 
 @dataclass(eq=False, slots=True)
