@@ -4,7 +4,7 @@ import math
 import os
 import threading
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from itertools import islice
 from typing import NamedTuple
 
@@ -185,9 +185,11 @@ def for_each_tile(
             failures[number] = error
 
     helpers = [threading.Thread(target=work) for _ in range(_thread_count(transfers, nbytes, 2 * room) - 1)]
-    work(*helpers)  # which also stops them if it is interrupted
-    for helper in filter(threading.Thread.is_alive, helpers):
-        helper.join()
+    # With several tiles under way, the engine's own threads would only take cores from them.
+    with settings.options(threads=1) if helpers else nullcontext():
+        work(*helpers)  # which also stops them if it is interrupted
+        for helper in filter(threading.Thread.is_alive, helpers):
+            helper.join()
     if failures:
         raise failures[min(failures)]
 

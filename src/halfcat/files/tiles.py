@@ -12,7 +12,7 @@ from halfcat.plan.shapes import Shape
 #: A tile of this size is still in the CPU's cache when it is written. Smaller ones cost more calls.
 TILE_BYTES = 1 << 20
 #: A tile that draws on many files grows to take this much of each, up to the limit below.
-SHARE_BYTES = 512 << 10
+SHARE_BYTES = 256 << 10
 LARGEST_TILE_BYTES = 16 << 20
 
 
