@@ -18,7 +18,7 @@ from halfcat.distributed import all_gather_cat, scatter_split
 RANKS, SIZES = 3, (2, 0, 1)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 SERVE = """
-import sys, torch, torch.distributed as dist
+import sys, cloudpickle, torch, torch.distributed as dist
 from datetime import timedelta
 from multiprocessing.connection import Connection
 rank, store, pipe = int(sys.argv[1]), sys.argv[2], Connection(int(sys.argv[3]))
@@ -26,7 +26,7 @@ torch.set_num_threads(1)
 dist.init_process_group("gloo", store, timedelta(seconds=100), world_size=3, rank=rank)
 for work in iter(pipe.recv, None):
     try:
-        pipe.send_bytes(__import__("cloudpickle").dumps(work(rank)))
+        pipe.send_bytes(cloudpickle.dumps(work(rank)))
     except Exception as error:
         pipe.send(error)
 dist.destroy_process_group()

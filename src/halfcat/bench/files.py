@@ -1,7 +1,7 @@
 """Joins and cuts of files, against ``cp`` and against loading, joining and saving.
 
 Every side syncs what it writes. The files lie in the folder for temporary files (set ``TMPDIR`` to
-choose the disk), and the inputs are in the page cache.
+choose the disk), and the inputs are in the page cache. The copy limit is ``cp`` of the inputs.
 """
 
 import inspect
@@ -19,36 +19,28 @@ from safetensors.numpy import load_file, save_file
 
 import halfcat as hc
 from halfcat.bench.inputs import filled, same_bits
-from halfcat.bench.measure import Call, Case, Contest, Row, Settings, Target, wall_clock
+from halfcat.bench.measure import Call, Case, Contest, Settings, Target, wall_clock
 from halfcat.plan.shapes import Shape
 
 CALLS, COMMANDS, SMALL = "calls", "commands", "small and many"
 
 
-def _against_cp(row: Row) -> float:
-    return (row.limit or 0) / row.ours
+def _targets(group: str) -> tuple[Target, Target]:
+    against_cp = Target(
+        f"{group}: worst first axis against cp",
+        0.8,
+        lambda row: row.group == group and row.limit is not None,
+        lambda row: (row.limit or 0) / row.ours,
+        min,
+    )
+    return against_cp, Target(
+        f"{group}: worst against load, join, save", 2, lambda row: row.group == group, combine=min
+    )
 
 
 TARGETS = (
-    *(
-        target
-        for group in (CALLS, COMMANDS)
-        for target in (
-            Target(
-                f"{group}: worst first axis against cp",
-                0.8,
-                lambda row, group=group: row.group == group and row.limit is not None,  # type: ignore[misc]
-                _against_cp,
-                min,
-            ),
-            Target(
-                f"{group}: worst against load, join, save",
-                2,
-                lambda row, group=group: row.group == group,  # type: ignore[misc]
-                combine=min,
-            ),
-        )
-    ),
+    *_targets(CALLS),
+    *_targets(COMMANDS),
     Target(f"{SMALL}: against load, join, save", 2, lambda row: row.group == SMALL),
 )
 
@@ -62,6 +54,7 @@ class Work(NamedTuple):
     cut: bool = False
     cast: bool = False  # from float32
     fortran: int = 0  # how many of the shards
+    command: bool = False  # in a new process, on both sides
 
 
 def usual_way(inputs: list[str], outputs: list[str], dim: int, dtype: str | None) -> None:
@@ -155,7 +148,7 @@ def _case(group: str, work: Work, root: Path) -> Case:
         ours = partial(hc.files.cat, inputs, mine[0], work.dim, dtype=dtype)
         words = ["cat", *inputs, "-o", mine[0], *(["--dtype", dtype] if dtype else [])]
     peer: Call = partial(usual_way, inputs, theirs, work.dim, dtype)
-    if group == COMMANDS or "command" in work.name:
+    if work.command:
         ours = _python("from halfcat.cli import app; app()", *words, "--dim", str(work.dim))
         peer = _python(f"{inspect.getsource(usual_way)}\nusual_way(*{(inputs, theirs, work.dim, dtype)!r})")
     contest = Contest("numpy", ours, {"load, join, save": peer}, partial(_same_files, mine, theirs))
@@ -189,10 +182,10 @@ def _works(settings: Settings) -> Iterator[tuple[str, Work]]:
     yield CALLS, sized("split, first axis", 256, 768, 8, 0, cut=True)
     yield CALLS, sized("split, last axis", 256, 512, 8, 1, cut=True)
     yield CALLS, sized("split a checkpoint, dim 1", 256, 256, 4, 1, tensors=48, cut=True)
-    yield COMMANDS, sized("cat, first axis", 1024, 768, 8, 0)
-    yield COMMANDS, sized("cat checkpoints, dim 1", 1024, 1024, 4, 1, tensors=48)
+    yield COMMANDS, sized("cat, first axis", 1024, 768, 8, 0, command=True)
+    yield COMMANDS, sized("cat checkpoints, dim 1", 1024, 1024, 4, 1, tensors=48, command=True)
     yield SMALL, Work("2 shards", (about(64), about(768)), 2, 0)
-    yield SMALL, Work("2 shards, command", (about(64), about(768)), 2, 1)
+    yield SMALL, Work("2 shards, command", (about(64), about(768)), 2, 1, command=True)
     yield SMALL, sized("2,000 shards, first axis", 32, 768, 2000, 0)
     yield SMALL, sized("500 shards, last axis", 64, 8, 500, 1)
     yield SMALL, sized("4 x 2,000 tensors", 32, 64, 4, 0, tensors=2000)
