@@ -48,6 +48,8 @@ def explain(
         plan = host.run("copy", inputs, int(dim), mode | verdicts.DETACHED, dtype, None)
     if isinstance(plan, int):
         return f"{host.title} joins {task}, because {verdicts.REASONS[plan]}."
+    if isinstance(plan, str):
+        return "\n".join([f"halfcat's Triton kernels join {task} on {inputs[0].device}: {plan}.", *notes])
 
     families, nbytes, tiles, wanted, pooled = array("q", plan)
     kernels = "; ".join(text for key, text in _KERNELS.items() if families >> key // verdicts.KERNEL & 1)

@@ -11,7 +11,7 @@ from halfcat.cpu import runtime
 from halfcat.hosts.elements import KINDS, Elements
 from halfcat.plan.shapes import Shape
 from halfcat.plan.table import KIND_MASK, KIND_SHIFT, NUMBER_SHIFT, OPAQUE, UINT8
-from halfcat.plan.verdicts import CUT, ELEMENT, INPUT_BYTES, KERNEL, OUT, TINY_BYTES, UNAVAILABLE
+from halfcat.plan.verdicts import CUT, DEVICE, ELEMENT, INPUT_BYTES, KERNEL, OUT, TINY_BYTES, UNAVAILABLE
 
 Arrays = Sequence[Any]
 
@@ -24,12 +24,12 @@ class Binding(ABC):
         self.copy: Callable[..., Any] = self._copy_when_cold
         self.blanks: Callable[..., Any] = self._blanks_when_cold
         self.pad: Callable[..., Any] = self._pad_when_cold
-        self.loaded = False
+        self.loaded = self._linked = False
         #: The size from which a call loads the kernels. ``glance`` estimates it from the first input.
         self.tiny_bytes = 0
         self._follow_settings()
         settings.listeners.append(self._follow_settings)
-        #: Once loaded: the arguments of the host's ``natives``, or None where compiled code cannot run.
+        #: Once linked: the arguments of the host's ``natives``, or None where compiled code cannot run.
         self.parameters: tuple[Any, ...] | None = None
         self._elements = Elements()
         self._codes: dict[Any, int] = {}
@@ -58,8 +58,30 @@ class Binding(ABC):
         """Whether ``element_codes`` would now give more than it last did."""
         return False
 
+    def tries_device(self) -> bool:
+        """Whether a call that ``copy``, ``blanks`` or ``pad`` declined with DEVICE has a second chance."""
+        return False
+
+    def run_on_device(self, entry: str, *arguments: Any) -> Any:
+        """That second chance: what the same builtin of the arrays' own device returns."""
+        return DEVICE
+
     def _follow_settings(self) -> None:
         self.tiny_bytes = TINY_BYTES if settings.current.delegate else 0
+
+    def link_once(self) -> tuple[Any, ...] | None:
+        """``parameters``, having published what every unit of this host needs. Compiles nothing."""
+        from halfcat.jit import loader
+
+        with loader.lock:
+            if not self._linked:
+                self.parameters = self.link() if os.name == "posix" else None
+                if self.parameters is not None:
+                    self._learn_dtypes()
+                    loader.publish(f"halfcat_{self.name}_elements", self._elements)
+                    loader.publish_object(f"halfcat_{self.name}_by_dtype", self._codes)
+                self._linked = True
+            return self.parameters
 
     def load(self) -> None:
         from halfcat.jit import loader
@@ -67,14 +89,10 @@ class Binding(ABC):
         with loader.lock:
             if self.loaded:
                 return
-            self.parameters = parameters = self.link() if os.name == "posix" else None
-            if parameters is None:
+            if self.link_once() is None:
                 self.copy = self.blanks = self.pad = lambda *arguments: UNAVAILABLE
             else:
                 runtime.start()
-                self._learn_dtypes()
-                loader.publish(f"halfcat_{self.name}_elements", self._elements)
-                loader.publish_object(f"halfcat_{self.name}_by_dtype", self._codes)
                 self.copy, self.blanks = self._builtins(padded=False)
             self.loaded = True
 
@@ -125,17 +143,18 @@ class Binding(ABC):
         return self.pad(pieces, dim, mode, fill, whole)
 
     def _supply(self, verdict: int) -> bool:
-        """Supply the kernel or the dtypes that compiled code lacked, if that is why it declined."""
+        """Whether ``run`` could get past this verdict, now that any missing kernel or dtype is supplied."""
         if verdict >= KERNEL:
             runtime.load_kernel(verdict)
         elif verdict in (ELEMENT, OUT) and self.has_new_dtypes():
             self._learn_dtypes()
         else:
-            return False
+            return verdict == DEVICE and self.tries_device()
         return True
 
     def run(self, entry: str, *arguments: Any) -> Any:
-        """The result or final verdict of ``copy`` or ``blanks``."""
+        """The result or final verdict of ``copy``, ``blanks`` or ``pad``, on the arrays' device."""
         while type(result := getattr(self, entry)(*arguments)) is int and self._supply(result):
-            pass
+            if result == DEVICE:
+                return self.run_on_device(entry, *arguments)
         return result

@@ -8,9 +8,11 @@ They hold the GIL except while copying much, and return a result or a verdict. A
 - ``create(element, rank, sizes, strides, pooled_bytes)``: a new array or 0; strides in elements;
 - ``finish(written, flags)``: nonzero if it raised. ``written`` is the caller's ``out``, or 0;
 - ``anticipate(near, far)``: prefetches for two objects that ``describe`` will meet.
+
+What happens to the finished table is up to an ``Engine``, which by default is the CPU's.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from halfcat.cpu.schedule import the_kernels
 from halfcat.cpu.state import MAPPED_BYTES, POOLED_BYTES, Job, Pool
@@ -65,7 +67,7 @@ BRIEF_BYTES = 128 * 1024
 
 new_table, new_job = on_stack(Table), on_stack(Job)
 the_pool, the_settings = symbol("halfcat_pool", Pool), symbol("halfcat_settings", Settings)
-prepare, run_tasks, trim = extern("halfcat_prepare"), extern("halfcat_run_tasks"), extern("halfcat_trim")
+run_tasks = extern("halfcat_run_tasks")
 error_is_set, bytes_of = extern("PyErr_Occurred"), extern("PyBytes_FromStringAndSize")
 
 
@@ -75,9 +77,57 @@ def pooled_bytes(nbytes: int) -> int:
     return nbytes if POOLED_BYTES <= nbytes <= the_pool().limit or nbytes >= MAPPED_BYTES else 0
 
 
-def entries(name: str, natives: tuple[Any, ...], anticipate: Any, padded: bool) -> list[Any]:
+@compiled
+def execute(job: Job) -> int:
+    copy_tile = the_kernels().copy_tile
+    if job.bytes >= BRIEF_BYTES or job.threads > 1:
+        return run_tasks(copy_tile, job, job.tiles, job.threads)
+    for tile in range(job.tiles):
+        call(copy_tile, job, tile)
+    return 0
+
+
+@compiled
+def report(job: Job) -> int:
+    """For ``explain``, as bytes: a bit for each kernel family, bytes, tiles, threads wanted, bytes pooled."""
+    table, facts, kernels = job.table, new_axes(), the_kernels()
+    families, at = 0, table.forms
+    while at < table.forms_end:
+        form = as_form(at)
+        for i in range(kernels.count):
+            if kernels.addresses[i] == form.kernel or kernels.addresses[i] == form.gather:
+                families |= 1 << (kernels.keys[i] >> 8 & 0xFF)
+        at += table.form_bytes
+    facts[0], facts[1], facts[2], facts[3] = families, job.bytes, job.tiles, job.threads
+    facts[4] = pooled_bytes(job.bytes)
+    return bytes_of(facts, 5 * 8)
+
+
+class Engine(NamedTuple):
+    """The compiled functions of the device that carries out a table."""
+
+    #: ``(job)``: 0, or a verdict. It sets ``job.bytes``, and clears ``job.frugal`` unless the job is TINY.
+    prepare: Any
+    #: ``(job)``: nonzero if it raised. By now the whole has its address.
+    execute: Any
+    #: ``(job)``: a new object that describes the plan, for ``explain``.
+    report: Any
+    pooled_bytes: Any
+    trim: Any
+    #: A ``describe`` for the fill, which is in CPU memory, if the host's own would not accept it.
+    describe_fill: Any = None
+
+
+CPU_ENGINE = Engine(extern("halfcat_prepare"), execute, report, pooled_bytes, extern("halfcat_trim"))
+
+
+def entries(
+    name: str, natives: tuple[Any, ...], anticipate: Any, padded: bool, engine: Engine = CPU_ENGINE
+) -> list[Any]:
     """With ``padded``, only a ``copy`` that pads, whose ``dtype`` is the fill as a 0-d array."""
     blocked, describe, arrange, create, finish = natives
+    prepare, execute, report, pooled_bytes, trim, describe_fill = engine
+    describe_fill = describe_fill or describe
     the_elements = symbol(f"halfcat_{name}_elements", Elements)
     by_dtype = symbol(f"halfcat_{name}_by_dtype")
     collect = collector(describe, anticipate, padding.largest_size if padded else common_size)
@@ -90,12 +140,12 @@ def entries(name: str, natives: tuple[Any, ...], anticipate: Any, padded: bool) 
     @compiled
     def element_of(fill: int) -> int:
         view = new_view()
-        return view.element if describe(fill, view, 0) == ACCEPTED else 0
+        return view.element if describe_fill(fill, view, 0) == ACCEPTED else 0
 
     @compiled
     def add_fills(table: Table, fill: int, mode: int) -> int:
         view = new_view()
-        describe(fill, view, 0)
+        describe_fill(fill, view, 0)
         return padding.add_fills(table, view.address, mode & LEFT)
 
     requested, complete = (element_of, add_fills) if padded else (element_named, primitive(lambda *_: None))
@@ -172,11 +222,7 @@ def entries(name: str, natives: tuple[Any, ...], anticipate: Any, padded: bool) 
             result[0] = given
         if mode & BLANK:
             return ACCEPTED
-        copy_tile = the_kernels().copy_tile
-        if job.bytes < BRIEF_BYTES and job.threads == 1:
-            for tile in range(job.tiles):
-                call(copy_tile, job, tile)
-        elif run_tasks(copy_tile, job, job.tiles, job.threads):
+        if execute(job):
             return FAILED
         written = 0 if mode & FRESH or given == none() else address_of(arrays) if mode & CUT else given
         return FAILED if finish(written, job.flags[0]) else ACCEPTED
@@ -240,19 +286,3 @@ def entries(name: str, natives: tuple[Any, ...], anticipate: Any, padded: bool) 
         return pieces
 
     return [copy] if padded else [copy, blanks]
-
-
-@compiled
-def report(job: Job) -> int:
-    """For ``explain``, as bytes: a bit for each kernel family, bytes, tiles, threads wanted, bytes pooled."""
-    table, facts, kernels = job.table, new_axes(), the_kernels()
-    families, at = 0, table.forms
-    while at < table.forms_end:
-        form = as_form(at)
-        for i in range(kernels.count):
-            if kernels.addresses[i] == form.kernel or kernels.addresses[i] == form.gather:
-                families |= 1 << (kernels.keys[i] >> 8 & 0xFF)
-        at += table.form_bytes
-    facts[0], facts[1], facts[2], facts[3] = families, job.bytes, job.tiles, job.threads
-    facts[4] = pooled_bytes(job.bytes)
-    return bytes_of(facts, 5 * 8)

@@ -117,7 +117,7 @@ def collector(describe: Any, anticipate: Any, size_of: Any = common_size) -> Any
         if count == 0:
             return EMPTY
         table.rank, table.axis, table.count, table.cut = rank + stack, axis, count, mode & CUT
-        table.kinds, table.element, table.order = kinds, element, order
+        table.kinds, table.element, table.order, table.fill = kinds, element, order, 0
         table.form_bytes, table.forms_end = form_bytes, address_of(form) + form_bytes
         elements = 1.0
         for d in range(rank + stack):

@@ -66,4 +66,5 @@ def add_fills(table: Table, fill: int, left: int) -> int:
                 count, at = count + 1, at + table.form_bytes
     free(table.pieces)
     table.pieces, table.count, table.forms, table.forms_end = boxes, count, forms, at
+    table.fill = fill
     return 0

@@ -67,6 +67,8 @@ class Table(Structure):
         # Of all inputs, skipped ones too: a bit for each kind, and the element type if there is just one.
         *words("kinds", "element"),
         *words("order"),  # the bits of `View.order` that all inputs have
+        *words("fill"),  # in a padded table, the address that its fills copy from; otherwise 0
+        *words("regime"),  # for the device that carries out the table: what kind of call this is
         *words("address"),
         ("whole", Form),
     )

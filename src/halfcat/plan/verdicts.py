@@ -14,11 +14,12 @@ MODE = 10
 TINY = 11
 UNAVAILABLE = 12
 NO_MEMORY = 13
+DEVICE = 14
 #: This and above: the key of a kernel that has to be loaded before the call is made again.
 KERNEL = 1 << 8
 
 REASONS = {
-    UNSEEN: "an argument is not a plain array in CPU memory that the kernels can read",
+    UNSEEN: "an argument is not a plain array that the kernels can read, on the device of the others",
     MISFIT: "the shapes do not fit together",
     ELEMENT: "the kernels do not move this dtype",
     CAST: "the kernels cast only among float16, bfloat16 and float32, and from uint8",
@@ -30,6 +31,7 @@ REASONS = {
     TINY: "the call is tiny, and no kernel is loaded for a tiny call",
     UNAVAILABLE: "the kernels do not run on this platform or with this build of the host",
     NO_MEMORY: "the result could not be allocated",
+    DEVICE: "on a CUDA device, the kernels take such a call only with delegate=False",
 }
 
 # What is asked for: CAT, or a sum of the others.

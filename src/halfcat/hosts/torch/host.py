@@ -1,6 +1,8 @@
 """torch's dtypes and rules, and the work that torch does itself."""
 
 import ctypes
+from functools import cache
+from importlib import import_module
 from operator import call
 from typing import Any
 
@@ -9,6 +11,7 @@ from torch.autograd import forward_ad
 
 from halfcat import settings
 from halfcat.cpu import runtime
+from halfcat.cuda.regimes import DEFAULT_CUTS, DEFAULT_JOINS
 from halfcat.hosts.base import Host, is_traced
 from halfcat.hosts.binding import Arrays
 from halfcat.hosts.torch import layout
@@ -18,11 +21,13 @@ from halfcat.plan.table import element_code
 from halfcat.plan.verdicts import (
     ACCEPTED,
     DETACHED,
+    DEVICE,
     GRADIENT,
     INPUT_BYTES,
     MODE,
     STACK,
     TINY,
+    UNAVAILABLE,
     UNSEEN,
 )
 
@@ -46,8 +51,22 @@ _settings = settings.current
 
 
 def _is_plain(tensor: Any) -> bool:
-    plain = type(tensor) in TorchHost.plain_types and tensor.is_cpu and tensor.layout is torch.strided
-    return plain and not tensor.is_nested
+    plain = type(tensor) in TorchHost.plain_types and tensor.layout is torch.strided
+    return plain and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_nested
+
+
+def _check_devices(arrays: Arrays, out: Any) -> None:
+    named = [(f"input {i}", tensor) for i, tensor in enumerate(arrays)] + [("out", out)]
+    for name, tensor in named:
+        if isinstance(tensor, torch.Tensor) and tensor.device != arrays[0].device:
+            raise RuntimeError(
+                f"{name} is on {tensor.device}, but input 0 is on {arrays[0].device}: devices cannot be mixed"
+            ) from None
+
+
+@cache
+def _device() -> Any:
+    return import_module("halfcat.hosts.torch.device")
 
 
 class TorchHost(Host):
@@ -58,6 +77,8 @@ class TorchHost(Host):
 
     def glance(self, arrays: Arrays, work: int) -> int:
         try:
+            if arrays[0].is_cuda:
+                return DEVICE
             work += (arrays[0].nbytes + INPUT_BYTES) * len(arrays)
             if work < self.tiny_bytes:
                 return TINY
@@ -69,6 +90,16 @@ class TorchHost(Host):
 
     def in_mode(self) -> bool:
         return is_traced() or forward_ad._current_level >= 0 or any(map(call, _MODE_TESTS))
+
+    def tries_device(self) -> bool:
+        return not _settings.delegate or bool(DEFAULT_JOINS or DEFAULT_CUTS)
+
+    def run_on_device(self, entry: str, *arguments: Any) -> Any:
+        if self.parameters is None:
+            if self.in_mode():
+                return MODE
+            self.link_once()
+        return UNAVAILABLE if self.parameters is None else _device().run(*self.parameters, entry, *arguments)
 
     def link(self) -> tuple[Any, ...] | None:
         from halfcat.jit import loader
@@ -133,7 +164,11 @@ class TorchHost(Host):
             self.shapes(arrays)
             arrays = [tensor.to(dtype) for tensor in arrays]
         join: Any = self.plain_joins[mode]
-        return join(arrays, dim) if out is None else join(arrays, dim, out=out)
+        try:
+            return join(arrays, dim) if out is None else join(arrays, dim, out=out)
+        except RuntimeError:
+            _check_devices(arrays, out)
+            raise
 
     def cut_itself(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
         views = whole.unbind(axis) if mode & STACK else whole.split_with_sizes(extents, axis)

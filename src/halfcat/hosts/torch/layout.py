@@ -21,6 +21,7 @@ FUNCTIONS = {
     "sizes": "aoti_torch_get_sizes",
     "strides": "aoti_torch_get_strides",
     "dtype": "aoti_torch_get_dtype",
+    "device_index": "aoti_torch_get_device_index",
     "storage_offset": "aoti_torch_get_storage_offset",
     "storage_size": "aoti_torch_get_storage_size",
     "const_data": "torch_get_const_data_ptr",
@@ -47,6 +48,7 @@ class Layout(NamedTuple):
     nbytes: int
     normal_keys: int
     inference_keys: int
+    cuda_key: int  # the bit that CUDA tensors have and CPU tensors lack
 
 
 def library() -> ctypes.CDLL:
@@ -61,6 +63,19 @@ def _keys(tensor: torch.Tensor) -> int:
     return torch._C._dispatch_keys(tensor).raw_repr()
 
 
+def _backend_keys(device_type: str) -> int:
+    """The keys that tell where a dense tensor lies."""
+    name = device_type.upper()
+    dense, autocast = (getattr(torch._C.DispatchKey, prefix + name) for prefix in ("", "Autocast"))
+    return torch._C.DispatchKeySet(dense).raw_repr() | torch._C.DispatchKeySet(autocast).raw_repr()
+
+
+def on_device(layout: Layout, device_type: str) -> Layout:
+    """The layout with the key sets of plain tensors of another device type."""
+    change = _backend_keys("cpu") ^ _backend_keys(device_type)
+    return layout._replace(normal_keys=layout.normal_keys ^ change, inference_keys=layout.inference_keys ^ change)
+
+
 def _search(tensor: torch.Tensor, inference: torch.Tensor) -> Layout:
     storage = tensor.untyped_storage()
     if _words(id(tensor) + HANDLE_OFFSET, 1) != [tensor._cdata]:
@@ -72,7 +87,8 @@ def _search(tensor: torch.Tensor, inference: torch.Tensor) -> Layout:
     context = owned.index(storage.data_ptr(), data + 1, data + 3)
     deleter = 2 * data + 3 - context
     positions = (fields.index(_keys(tensor)), fields.index(storage._cdata), data, deleter, context)
-    return Layout(*positions, owned.index(storage.nbytes()), _keys(tensor), _keys(inference))
+    cuda = _backend_keys("cuda") & ~_backend_keys("cpu")
+    return Layout(*positions, owned.index(storage.nbytes()), _keys(tensor), _keys(inference), cuda & -cuda)
 
 
 def discover() -> Layout | None:

@@ -23,7 +23,7 @@ from halfcat.jit.system import (
     unbox,
 )
 from halfcat.plan.table import NUMBER_SHIFT, WIDTH_MASK, Table, View
-from halfcat.plan.verdicts import ACCEPTED, CUT, DETACHED, ELEMENT, FAILED, GRADIENT, MODE, OUT, UNSEEN
+from halfcat.plan.verdicts import ACCEPTED, CUT, DETACHED, DEVICE, ELEMENT, FAILED, GRADIENT, MODE, OUT, UNSEEN
 
 CPU, NO_INDEX = 0, -1
 CHANNELS_LAST = 1
@@ -36,18 +36,19 @@ class Answers(Structure):
         *((name, c_int64 * 1) for name in ("rank", "data", "offset", "nbytes")),
         *((name, POINTER(c_int64) * 1) for name in ("sizes", "strides")),
         ("dtype", c_int32 * 1),
+        ("index", c_int32 * 1),
     )
 
 
-def _shim(name: str, result_bits: int = 32) -> Any:
+def shim(name: str, result_bits: int = 32) -> Any:
     return extern(f"halfcat_torch_{name}", result_bits)
 
 
-get_dim, get_sizes, get_strides, get_dtype = map(_shim, ("dim", "sizes", "strides", "dtype"))
-get_offset, get_nbytes = _shim("storage_offset"), _shim("storage_size")
-const_data, mutable_data = _shim("const_data"), _shim("mutable_data")
-empty_strided, reinterpret, delete = _shim("empty_strided"), _shim("reinterpret"), _shim("delete")
-grad_enabled, requires_grad, wrap = _shim("grad_enabled", 8), _shim("requires_grad", 8), _shim("wrap", 64)
+get_dim, get_sizes, get_strides, get_dtype = map(shim, ("dim", "sizes", "strides", "dtype"))
+get_offset, get_nbytes = shim("storage_offset"), shim("storage_size")
+const_data, mutable_data = shim("const_data"), shim("mutable_data")
+empty_strided, reinterpret, delete = shim("empty_strided"), shim("reinterpret"), shim("delete")
+grad_enabled, requires_grad, wrap = shim("grad_enabled", 8), shim("requires_grad", 8), shim("wrap", 64)
 take, deleter = extern("halfcat_take"), symbol("halfcat_give")
 the_elements, new_answers = symbol("halfcat_torch_elements", Elements), on_stack(Answers)
 tensor_type, parameter_type = symbol("halfcat_torch_Tensor"), symbol("halfcat_torch_Parameter")
@@ -115,9 +116,18 @@ def finish(written: int, flags: int) -> int:
     return 1 if answer == 0 else 0
 
 
+@compiled
+def as_python(handle: int) -> int:
+    """Trade a handle from the shim for a Python tensor."""
+    tensor = wrap(handle)
+    delete(handle)
+    return tensor
+
+
 def natives(layout: Layout) -> tuple[Any, ...]:
     """The five functions that ``entries`` asks of a host."""
-    key_set, storage_at, data_at, deleter_at, context_at, nbytes_at, normal_keys, inference_keys = layout
+    key_set, storage_at, data_at, deleter_at, context_at, nbytes_at = layout[:6]
+    normal_keys, inference_keys, cuda_key = layout.normal_keys, layout.inference_keys, layout.cuda_key
 
     @compiled
     def describe(tensor: int, view: View, mode: int) -> int:
@@ -128,7 +138,7 @@ def natives(layout: Layout) -> tuple[Any, ...]:
         impl = words_at(handle)[0]
         keys = words_at(impl)[key_set]
         if keys != normal_keys and keys != inference_keys:
-            return UNSEEN
+            return DEVICE if keys & cuda_key else UNSEEN
         if not mode & DETACHED and requires_grad(impl) and grad_enabled():
             return GRADIENT
         if mode & CUT and keys == inference_keys and ask(in_inference_mode()) != 1:
@@ -177,16 +187,12 @@ def natives(layout: Layout) -> tuple[Any, ...]:
             delete(shell[0])
         else:
             failed = empty_strided(rank, sizes, strides, dtype, CPU, NO_INDEX, made) != 0
-        if failed:
-            return 0
-        tensor = wrap(made[0])
-        delete(made[0])
-        return tensor
+        return 0 if failed else as_python(made[0])
 
     return blocked, describe, arrange, create, finish
 
 
-def torch_unit(layout: Layout, padded: bool) -> list[Any]:
+def anticipator(layout: Layout) -> Any:
     storage_at = layout.storage
 
     @compiled
@@ -199,4 +205,8 @@ def torch_unit(layout: Layout, padded: bool) -> list[Any]:
             prefetch(storage + 16)
             prefetch(storage + 64)
 
-    return entries("torch", natives(layout), anticipate, padded)
+    return anticipate
+
+
+def torch_unit(layout: Layout, padded: bool) -> list[Any]:
+    return entries("torch", natives(layout), anticipator(layout), padded)

@@ -1,0 +1,80 @@
+"""Compiled: finds a table's regime, and encodes it for the kernel that suits it. No data is touched."""
+
+from typing import Any
+
+from halfcat.cuda import regimes
+from halfcat.cuda.boxes import boxes_room, cast_from, encode_boxes
+from halfcat.cuda.columns import columns_room, encode_columns, is_woven
+from halfcat.cuda.layout import LAUNCH_BYTES, VECTOR_BYTES, Floors, Launch
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import pointer_to
+from halfcat.jit.system import extern, free, least, malloc, memset, no_memory, symbol
+from halfcat.plan.build import as_form, as_table, simplify
+from halfcat.plan.table import KIND_MASK, KIND_SHIFT, OPAQUE, WIDTH_MASK, Piece, Table
+
+as_launch, the_floors = pointer_to(Launch), symbol("halfcat_cuda_floors", Floors)
+bytearray_of = extern("PyByteArray_FromStringAndSize")
+
+
+@compiled
+def regime_of_piece(table: Table, piece: Piece) -> int:
+    """The first regime that one piece of a simplified table would put it in."""
+    form = piece.form
+    if cast_from(table, form) != OPAQUE:
+        return regimes.CAST
+    width, whole = form.element & WIDTH_MASK, table.whole.dims
+    regime, dense, previous, starts = regimes.PLAIN, width, 0, piece.address
+    for d in range(table.rank - 1, -1, -1):
+        size, stride = piece.extent if d == table.axis else form.dims[d].size, form.dims[d].stride
+        if size > 1:
+            if 0 < stride < previous:
+                return regimes.TRANSPOSED
+            if stride != dense or (d == table.rank - 1 and whole[d].stride != width):
+                regime = regimes.STRIDED
+            dense, previous = dense * size, stride
+        if d == table.axis:
+            starts |= dense
+    return least(regime, regimes.UNALIGNED if starts & (VECTOR_BYTES - 1) else regimes.PLAIN)
+
+
+@compiled
+def classify(address: int) -> int:
+    """Simplify a table and set its regime. Nonzero if it would go to the kernels by default."""
+    table = as_table(address)
+    regime = regimes.MANY if table.count > regimes.BATCHED_PIECES else regimes.PLAIN
+    if table.rank > regimes.BATCHED_RANK:
+        regime = regimes.HIGH_RANK
+    simplify(table)
+    for i in range(table.count):
+        regime = least(regime, regime_of_piece(table, table.pieces[i]))
+    regime = regimes.PADDED if table.fill else least(regime, regimes.NARROW) if is_woven(table) else regime
+    table.regime, nbytes = regime, table.whole.element & WIDTH_MASK
+    for d in range(table.rank):
+        nbytes *= table.whole.dims[d].size
+    floor = the_floors().cuts[regime] if table.cut else the_floors().joins[regime]
+    return 1 if 0 < floor <= nbytes else 0
+
+
+@compiled
+def encode(address: int) -> int:
+    """A simplified table as a new bytearray, or 0 with an exception set."""
+    table = as_table(address)
+    woven = is_woven(table)
+    start = malloc(LAUNCH_BYTES + (columns_room(table) if woven else boxes_room(table)))
+    if start == 0:
+        return no_memory()
+    memset(start, 0, LAUNCH_BYTES)
+    launch, words, at = as_launch(start), start + LAUNCH_BYTES, table.forms
+    while at < table.forms_end:
+        launch.sources |= 1 << cast_from(table, as_form(at))
+        at += table.form_bytes
+    launch.width = table.whole.element & WIDTH_MASK
+    launch.kind = OPAQUE if launch.sources == 1 << OPAQUE else table.whole.element >> KIND_SHIFT & KIND_MASK
+    end = encode_columns(table, launch, words) if woven else encode_boxes(table, launch, words)
+    encoded = bytearray_of(start, end - start)
+    free(start)
+    return encoded
+
+
+def schedule_unit() -> list[Any]:
+    return [classify, encode]

@@ -1,0 +1,66 @@
+"""Compiled: reads and makes the tensors of one CUDA device, and hands their tables to its launcher."""
+
+from typing import Any
+
+from halfcat.cpu.state import Job
+from halfcat.hosts.entries import Engine, entries
+from halfcat.hosts.torch.layout import HANDLE_OFFSET, Layout
+from halfcat.hosts.torch.native import anticipator, as_python, empty_strided, natives, new_answers, shim
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import primitive, words_at
+from halfcat.jit.system import as_tuple, box, call_with, decref, extern, new_tuple, new_word, symbol
+from halfcat.plan.table import NUMBER_SHIFT, WIDTH_MASK, View
+from halfcat.plan.verdicts import ACCEPTED, DEVICE, UNSEEN
+
+get_device_index = shim("device_index")
+classify, encode = extern("halfcat_cuda_classify"), extern("halfcat_cuda_encode")
+the_index, launch = symbol("halfcat_torch_chosen_index"), symbol("halfcat_torch_launch")
+nothing = primitive(lambda *_: None)
+
+
+@compiled
+def prepare(job: Job) -> int:
+    declined = not classify(job.table) and job.frugal != 0
+    job.frugal = job.bytes = job.flags[0] = 0
+    return DEVICE if declined else ACCEPTED
+
+
+@compiled
+def report(job: Job) -> int:
+    """A tuple that holds the regime."""
+    facts = new_tuple(1)
+    if facts:
+        as_tuple(facts).items[0] = box(job.table.regime)
+    return facts
+
+
+@compiled
+def execute(job: Job) -> int:
+    encoded = encode(job.table)
+    answer = call_with(launch(), encoded) if encoded else 0
+    decref(encoded)
+    decref(answer)
+    return 1 if answer == 0 else 0
+
+
+def device_unit(cpu_layout: Layout, layout: Layout, device_type: int, padded: bool) -> list[Any]:
+    """The builtins for the tensors that have the keys in ``layout`` and the device index that is chosen."""
+    blocked, describe_any, arrange, _, finish = natives(layout)
+
+    @compiled
+    def describe(tensor: int, view: View, mode: int) -> int:
+        verdict, got = describe_any(tensor, view, mode), new_answers()
+        if verdict != ACCEPTED:
+            return UNSEEN if verdict == DEVICE else verdict
+        if get_device_index(tensor + HANDLE_OFFSET, got.index) or got.index[0] != words_at(the_index())[0]:
+            return UNSEEN
+        return UNSEEN if view.address & ((view.element & WIDTH_MASK) - 1) else ACCEPTED
+
+    @compiled
+    def create(element: int, rank: int, sizes: Any, strides: Any, pooled_bytes: int) -> int:
+        made, index = new_word(), words_at(the_index())[0]
+        failed = empty_strided(rank, sizes, strides, element >> NUMBER_SHIFT, device_type, index, made)
+        return 0 if failed else as_python(made[0])
+
+    engine = Engine(prepare, execute, report, nothing, nothing, natives(cpu_layout)[1])
+    return entries("torch", (blocked, describe, arrange, create, finish), anticipator(layout), padded, engine)
