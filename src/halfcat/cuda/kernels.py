@@ -174,7 +174,7 @@ def copy_boxes(table, count, rank, width: tl.constexpr, to: tl.constexpr, source
     ``sources``, and no target overlaps a source. ``table`` is aligned to 16 bytes.
     """
     tile = tl.program_id(0)
-    box_words = (AXES + rank * AXIS_WORDS).to(tl.int64)
+    box_words = (rank * AXIS_WORDS + AXES).to(tl.int64)
     box = table + FILL_WORDS
     while count > 1:  # find the last box that starts at or before this tile
         half = count >> 1
@@ -232,7 +232,7 @@ def weave(
     tile //= tiles
 
     # Columns past the last borrow its entry, and are masked.
-    entry = axes + rank * OUTER_WORDS + tl.minimum(column, count - 1).to(tl.int64) * (COLUMN_STEPS + rank)
+    entry = axes + rank * OUTER_WORDS + tl.minimum(column, count - 1).to(tl.int64) * (rank + COLUMN_STEPS)
     whole = tl.load(table + WHOLE)
     piece = tl.load(entry + COLUMN_ADDRESS)
     k = 1
@@ -248,7 +248,7 @@ def weave(
     in_pieces = piece[None, :] + row[:, None] * tl.load(entry + COLUMN_STEPS)[None, :]
     if cut:
         tl.store(_down(in_pieces, width, piece_vector), tl.load(in_whole, mask), mask)
-    elif sources == 1 << OPAQUE:
+    elif to == OPAQUE:
         tl.store(in_whole, tl.load(_down(in_pieces, width, piece_vector), mask), mask)
     else:
         kinds = tl.load(entry + COLUMN_KIND)[None, :]
