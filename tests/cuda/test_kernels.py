@@ -38,7 +38,9 @@ def noise(place):
 @pytest.fixture
 def drawn(place):
     def draw(rng, shape, dtype, writable=False):
-        return place(laid_out(rng, Torch, shape, dtype, draw_layout(rng, Torch, len(shape), writable=writable))[0])
+        return place(
+            laid_out(rng, Torch, shape, dtype, draw_layout(rng, Torch, len(shape), writable=writable))[0]
+        )
 
     return draw
 
@@ -105,7 +107,11 @@ def test_random_cuts(seed, drawn, launches):
 def test_random_padding(seed, drawn, launches):
     rng = np.random.default_rng([4, seed])
     for _ in range(DRAWS // 2):
-        dtypes = rng.choice(CASTABLE, 2) if rng.random() < 0.4 else [rng.choice(["int64", "complex128", *CASTABLE])]
+        dtypes = (
+            rng.choice(CASTABLE, 2)
+            if rng.random() < 0.4
+            else [rng.choice(["int64", "complex128", *CASTABLE])]
+        )
         largest = draw_shape(rng, int(rng.integers(1, 4)), 5000)
         shapes = [largest, *([int(rng.integers(0, size + 1)) for size in largest] for _ in range(2))]
         inputs = [drawn(rng, shape, str(rng.choice(dtypes))) for shape in shapes]
@@ -127,7 +133,10 @@ def paths(device, monkeypatch):
 
     def record(encoded):
         launch = layout.Launch.from_buffer(encoded)
-        first, step = layout.LAUNCH_BYTES + 8 * layout.FILL_WORDS, layout.BOX_BYTES + launch.rank * layout.AXIS_BYTES
+        first, step = (
+            layout.LAUNCH_BYTES + 8 * layout.FILL_WORDS,
+            layout.BOX_BYTES + launch.rank * layout.AXIS_BYTES,
+        )
         assert launch.kernel == layout.BOXES
         seen.append([layout.Box.from_buffer(encoded, first + i * step).path for i in range(launch.count)])
         carry_out(encoded)
@@ -201,9 +210,17 @@ def test_narrow_pieces_of_every_kind_are_cast_as_they_are_woven(noise, launches)
 @pytest.mark.parametrize("target", [HALF, BRAIN, SINGLE])
 def test_casts_round_as_torch_does(target, device, launches):
     every = torch.arange(-(2**15), 2**15, device=device).to(torch.int16)
-    ties = [(every.view(half).float().view(torch.int32) + low) for half, low in ((HALF, 0x1000), (BRAIN, 0x8000))]
+    ties = [
+        (every.view(half).float().view(torch.int32) + low) for half, low in ((HALF, 0x1000), (BRAIN, 0x8000))
+    ]
     edges = torch.tensor([2049, 2051, 65519.99, 65520, 2.0**-25, 1e-45, 3.4e38], device=device)
-    inputs = [every.view(HALF), every.view(BRAIN), every[:256].to(torch.uint8), torch.cat(ties).view(SINGLE), edges]
+    inputs = [
+        every.view(HALF),
+        every.view(BRAIN),
+        every[:256].to(torch.uint8),
+        torch.cat(ties).view(SINGLE),
+        edges,
+    ]
     same(hc.cat(inputs, dtype=target), torch.cat([x.to(target) for x in inputs]), any_nan=True)
     assert len(launches) == 1
 
@@ -242,7 +259,9 @@ def test_an_axis_longer_than_32_bits(device, monkeypatch, noise, launches):
         start = launcher.start
 
         def start_last(name, programs, *rest):
-            monkeypatch.setattr(builder, "set_grid_idx", lambda *_: setattr(builder, "grid_idx", (programs - 1, 0, 0)))
+            monkeypatch.setattr(
+                builder, "set_grid_idx", lambda *_: setattr(builder, "grid_idx", (programs - 1, 0, 0))
+            )
             start(name, 1, *rest)
 
         monkeypatch.setattr(launcher, "start", start_last)

@@ -9,3 +9,5 @@ SUITES = (
     *("loader", "padding", "growth", "math", "sparse", "files", "ranks"),
 )
 DEFAULT_SUITES = ("joins", "cuts")
+#: What ``--device cuda`` runs.
+CUDA_SUITES = ("cuda",)

@@ -171,7 +171,9 @@ def encode_boxes(table: Table, launch: Launch, start: int) -> int:
         piece, box = table.pieces[i], as_box(at)
         outline(box, table, piece)
         box.path = CAST_FROM * cast_from(table, piece.form)
-        for _ in range(choose_path(box, as_box(at + box_bytes), rank, width, piece.form.element & WIDTH_MASK)):
+        for _ in range(
+            choose_path(box, as_box(at + box_bytes), rank, width, piece.form.element & WIDTH_MASK)
+        ):
             box = as_box(at)
             tiles = ceiling(box.axes[0].size, 1 << (box.axes[0].bits + box.repeat_bits))
             for k in range(1, rank):

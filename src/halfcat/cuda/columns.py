@@ -1,4 +1,4 @@
-"""Compiled: encodes a table of narrow pieces by the columns of its whole, so that a tile spans many pieces."""
+"""Compiled: encodes a table of narrow pieces by the columns of its whole, so a tile spans many pieces."""
 
 from halfcat.cuda.boxes import cast_from, dividing
 from halfcat.cuda.layout import (

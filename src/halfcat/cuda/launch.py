@@ -32,7 +32,9 @@ def compile_kernel(name: str, constants: tuple[int, ...], capability: int) -> Co
     kernel, types = getattr(kernels, name), _SIGNATURES[name]
     signature = dict(zip(kernel.arg_names, (*types, *["constexpr"] * len(constants)), strict=True))
     source = ASTSource(kernel, signature, dict(zip(kernel.arg_names[len(types) :], constants, strict=True)))
-    return triton.compile(source, GPUTarget("cuda", capability, WARP), {"num_warps": (1 << LANE_BITS) // WARP})
+    return triton.compile(
+        source, GPUTarget("cuda", capability, WARP), {"num_warps": (1 << LANE_BITS) // WARP}
+    )
 
 
 class Launcher(ABC):

@@ -14,7 +14,7 @@ from halfcat.cuda import regimes
 from halfcat.cuda.layout import Floors
 from halfcat.hosts.torch import layout
 from halfcat.jit import loader
-from halfcat.plan.verdicts import BLANK, CUT, DEVICE, DRY, PAD, UNAVAILABLE
+from halfcat.plan.verdicts import BLANK, CUT, DEVICE, DRY, PAD, UNAVAILABLE, UNSEEN
 
 #: The oldest GPU that Triton supports.
 MIN_CAPABILITY = 80
@@ -54,7 +54,7 @@ def _builtins(found: layout.Layout, device_type: str, padded: bool) -> dict[str,
 @cache
 def launcher_of(device: torch.device) -> Any:
     """The device's launcher, or None if Triton cannot run there."""
-    if torch.version.hip or not find_spec("triton"):
+    if device.type != "cuda" or torch.version.hip or not find_spec("triton"):
         return None
     major, minor = torch.cuda.get_device_capability(device)
     if 10 * major + minor < MIN_CAPABILITY:
@@ -70,17 +70,21 @@ def run(found: layout.Layout, entry: str, *arguments: Any) -> Any:
     A dry run gives the regime, in words.
     """
     mode = arguments[2]
-    if mode & BLANK:  # a result that is filled bit by bit saves memory only where pages are mapped on first use
+    if (
+        mode & BLANK
+    ):  # a result that is filled bit by bit saves memory only where pages are mapped on first use
         return DEVICE
     first = arguments[0] if entry == "blanks" else arguments[4] if mode & CUT else arguments[0][0]
+    if type(first) not in (torch.Tensor, torch.nn.Parameter):  # a fake tensor's device need not exist
+        return UNSEEN
     if entry == "blanks" and settings.current.delegate:  # make no pieces for a cut that no regime would take
         floors = regimes.DEFAULT_CUTS.values()
-        if not floors or first.nbytes < min(floors):
+        if not floors or first.numel() * first.itemsize < min(floors):
             return DEVICE
     device = first.device
     launcher = launcher_of(device)
     if launcher is None:
-        return UNAVAILABLE
+        return UNAVAILABLE if first.is_cuda else UNSEEN
     builtin = _builtins(found, device.type, mode >= PAD)["blanks" if entry == "blanks" else "copy"]
     with _lock:
         _index[0], _chosen[0] = first.get_device(), launcher

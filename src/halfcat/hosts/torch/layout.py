@@ -73,7 +73,9 @@ def _backend_keys(device_type: str) -> int:
 def on_device(layout: Layout, device_type: str) -> Layout:
     """The layout with the key sets of plain tensors of another device type."""
     change = _backend_keys("cpu") ^ _backend_keys(device_type)
-    return layout._replace(normal_keys=layout.normal_keys ^ change, inference_keys=layout.inference_keys ^ change)
+    return layout._replace(
+        normal_keys=layout.normal_keys ^ change, inference_keys=layout.inference_keys ^ change
+    )
 
 
 def _search(tensor: torch.Tensor, inference: torch.Tensor) -> Layout:
@@ -87,8 +89,8 @@ def _search(tensor: torch.Tensor, inference: torch.Tensor) -> Layout:
     context = owned.index(storage.data_ptr(), data + 1, data + 3)
     deleter = 2 * data + 3 - context
     positions = (fields.index(_keys(tensor)), fields.index(storage._cdata), data, deleter, context)
-    cuda = _backend_keys("cuda") & ~_backend_keys("cpu")
-    return Layout(*positions, owned.index(storage.nbytes()), _keys(tensor), _keys(inference), cuda & -cuda)
+    cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA).raw_repr() & ~_keys(tensor)
+    return Layout(*positions, owned.index(storage.nbytes()), _keys(tensor), _keys(inference), cuda)
 
 
 def discover() -> Layout | None:

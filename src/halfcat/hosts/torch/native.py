@@ -23,7 +23,18 @@ from halfcat.jit.system import (
     unbox,
 )
 from halfcat.plan.table import NUMBER_SHIFT, WIDTH_MASK, Table, View
-from halfcat.plan.verdicts import ACCEPTED, CUT, DETACHED, DEVICE, ELEMENT, FAILED, GRADIENT, MODE, OUT, UNSEEN
+from halfcat.plan.verdicts import (
+    ACCEPTED,
+    CUT,
+    DETACHED,
+    DEVICE,
+    ELEMENT,
+    FAILED,
+    GRADIENT,
+    MODE,
+    OUT,
+    UNSEEN,
+)
 
 CPU, NO_INDEX = 0, -1
 CHANNELS_LAST = 1

@@ -1,0 +1,65 @@
+"""The cases of ``halfcat bench --device cuda``, at a small size and untimed."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+import halfcat as hc
+from halfcat.bench import cuda
+from halfcat.bench.inputs import in_host
+from halfcat.bench.measure import Settings
+from halfcat.cli import app
+from halfcat.cuda.regimes import REGIMES
+
+
+def test_each_recipe_falls_in_the_regime_that_it_is_listed_under(place, kernels_only):
+    for regime, listed in (cuda.JOINED | cuda.JOINED_AND_CUT).items():
+        for recipe in listed:
+            work = recipe(cuda.SIZES[0] // 2, lambda usual, *others: usual)
+            inputs = [place(in_host("torch", array)) for array in work.inputs]
+            dtype = work.dtype and getattr(torch, work.dtype)
+            assert REGIMES[regime] in hc.explain(inputs, work.dim, dtype=dtype, stack=work.stack), work.name
+
+
+def test_the_cases_agree_with_torch_and_reach_the_kernels(device, launches, monkeypatch):
+    def few_sequences(n, pick):
+        return cuda.uneven_sequences(n, lambda *usual: 4)
+
+    monkeypatch.setattr(cuda, "QUICK_SIZES", (8192,))
+    monkeypatch.setattr(
+        cuda, "JOINED", {"cast": (cuda.recipes.to_half,), "strided": (cuda.recipes.shared_key,)}
+    )
+    monkeypatch.setattr(
+        cuda, "JOINED_AND_CUT", {"narrow": (cuda.recipes.rotary_pairs,), "many": (few_sequences,)}
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=1))
+    groups = []
+    for case in cuda.cases(Settings(quick=True, device=device.type)):
+        (contest,) = case.contests
+        launches.clear()
+        ours = contest.ours()
+        assert all(contest.agree(ours, peer()) for peer in contest.peers.values()), case.name
+        if case.group != cuda.DEFAULT_ROUTE:
+            assert (len(launches), len(case.limits)) == (1, 1)
+            groups.append(case.group)
+    assert groups == [
+        *("join, cast", "join, strided", "join, narrow", "cut, narrow"),
+        *("join, many", "cut, many", "join, padded"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--device tpu", "cpu or cuda"),
+        ("joins --device cuda", "of its own"),
+        ("--device cuda", "needs a GPU"),
+    ],
+)
+def test_the_command_says_why_it_cannot_run(arguments, message, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    result = CliRunner().invoke(app, ["bench", *arguments.split()], env={"COLUMNS": "200"})
+    assert result.exit_code == 2
+    assert message in result.output
