@@ -7,7 +7,7 @@ to be close in memory.
 """
 
 # Triton reads a parameter's annotation as its type on the device, so only constants are annotated.
-# mypy: allow-untyped-defs, allow-incomplete-defs
+# mypy: allow-untyped-defs, allow-incomplete-defs, disable-error-code="import-untyped"
 
 import ctypes
 

@@ -1,5 +1,7 @@
 """Sends an encoded table to a device and starts its kernel, without waiting for the device."""
 
+# mypy: disable-error-code="import-untyped"
+
 from abc import ABC, abstractmethod
 from functools import cache
 from typing import Any
@@ -9,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
 from halfcat.cuda import kernels
-from halfcat.cuda.layout import BOXES, LANE_BITS, LAUNCH_BYTES, Launch
+from halfcat.cuda.layout import KERNELS, LANE_BITS, LAUNCH_BYTES, WEAVE, Launch
 
 WARP = 32
 #: The words that one launch of ``write_words`` carries. More slow every small call; fewer, a large capture.
@@ -76,9 +78,8 @@ class Launcher(ABC):
 
     def carry_out(self, encoded: bytearray) -> None:
         launch = Launch.from_buffer(encoded)
-        name, constants = "copy_boxes", (launch.width, launch.kind, launch.sources)
-        if launch.kernel != BOXES:
-            name = "weave"
+        constants: tuple[int, ...] = (launch.width, launch.kind, launch.sources)
+        if launch.kernel == WEAVE:
             constants += (launch.cut, launch.columns, launch.whole_vector, launch.piece_vector)
         table = self._send(memoryview(encoded)[LAUNCH_BYTES:].cast("q"))
-        self.start(name, launch.programs, (table, launch.count, launch.rank), constants)
+        self.start(KERNELS[launch.kernel], launch.programs, (table, launch.count, launch.rank), constants)

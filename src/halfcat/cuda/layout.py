@@ -25,8 +25,8 @@ FILL, FILL_WORDS = 0, VECTOR_BYTES // 8
 # A box's path is the sum of the elements in one access, SQUARE if it is transposed, and CAST_FROM times
 # the kind that it is cast from. Kind OPAQUE means that it is not cast.
 SQUARE, CAST_FROM = 32, 64
-# The kernels.
-BOXES, WEAVE = range(2)
+KERNELS = ("copy_boxes", "weave")
+BOXES, WEAVE = range(len(KERNELS))
 
 
 def repeat_bits(access_bytes: int) -> int:
