@@ -1,7 +1,5 @@
 """The cases of ``halfcat bench --device cuda``, at a small size and untimed."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from typer.testing import CliRunner
@@ -34,7 +32,7 @@ def test_the_cases_agree_with_torch_and_reach_the_kernels(device, launches, monk
     monkeypatch.setattr(
         cuda, "JOINED_AND_CUT", {"narrow": (cuda.recipes.rotary_pairs,), "many": (few_sequences,)}
     )
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(L2_cache_size=1))
+    monkeypatch.setattr(cuda, "l2_bytes", lambda device: 1)
     groups = []
     for case in cuda.cases(Settings(quick=True, device=device.type)):
         (contest,) = case.contests

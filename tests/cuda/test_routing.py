@@ -28,7 +28,8 @@ def disguised(tensor, index=0):
     address = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
     (ctypes.c_int32 * 2).from_address(address + 8)[:] = DLPACK_CUDA, index  # the field after the data
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.cuda, "_lazy_init", lambda: None)
+        if not torch.cuda.is_available():
+            patch.setattr(torch.cuda, "_lazy_init", lambda: None)
         return dlpack.from_dlpack(capsule)
 
 

@@ -72,6 +72,10 @@ JOINED_AND_CUT = {
 }
 
 
+def l2_bytes(device: str) -> int:
+    return torch.cuda.get_device_properties(device).L2_cache_size
+
+
 def event_clock(call: Call, repeats: int) -> float:
     """Seconds on the device from an idle stream to the end of the last call, so host time counts."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -177,7 +181,7 @@ def _cases(regime: str, work: Work, device: str, cache_bytes: int) -> Iterator[C
 
 def cases(settings: Settings) -> Iterator[Case]:
     """Inputs and results rotate through buffers that together are more than twice the L2 cache."""
-    cache_bytes = torch.cuda.get_device_properties(settings.device).L2_cache_size
+    cache_bytes = l2_bytes(settings.device)
     draw = Random(settings.seed)
 
     def pick(*usual: int) -> int:
