@@ -42,10 +42,8 @@ def test_the_cases_agree_with_torch_and_reach_the_kernels(device, launches, monk
         if case.group != cuda.DEFAULT_ROUTE:
             assert (len(launches), len(case.limits)) == (1, 1)
             groups.append(case.group)
-    assert groups == [
-        *("join, cast", "join, strided", "join, narrow", "cut, narrow"),
-        *("join, many", "cut, many", "join, padded"),
-    ]
+    joins = [f"join, {regime}" for regime in ("cast", "strided", "narrow", "many", "padded")]
+    assert groups == [*joins, "cut, narrow", "cut, many"]
 
 
 @pytest.mark.parametrize(

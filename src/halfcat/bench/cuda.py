@@ -4,7 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import cycle
+from itertools import cycle, product
 from random import Random
 from typing import Any
 
@@ -157,37 +157,39 @@ def _plain_copy(work: Work, result: Any, count: int) -> Call:
     return _rotating(lambda pair: pair[0].copy_(pair[1]), pairs)
 
 
-def _cases(regime: str, work: Work, device: str, cache_bytes: int) -> Iterator[Case]:
+def _input_sets(work: Work, device: str) -> list[list[Any]]:
+    """Enough copies of the inputs on the device that each has left the L2 cache before its next turn."""
     first = [_moved(in_host("torch", array), device) for array in work.inputs]
-    count = 1 + math.ceil(2 * cache_bytes / sum(tensor.untyped_storage().nbytes() for tensor in first))
-    sets = [[_moved(tensor, device) for tensor in first] for _ in range(count)]
-    makers = {f"join, {regime}": _join}
-    if regime in JOINED_AND_CUT:
-        makers[f"cut, {regime}"] = _cut
-    if regime == "many":
-        makers["join, padded"] = _pad
-    for group, make in makers.items():
-        for delegate in (False, True):
-            with hc.options(delegate=delegate):  # in force while the case is timed
-                contest = make(work, sets)
-                case = case_of(DEFAULT_ROUTE if delegate else group, work, [contest])
-                if delegate:
-                    case.name = f"{group}: {case.name}"
-                else:
-                    case.limits = [_plain_copy(work, contest.ours(), count)]
-                case.clock = event_clock
-                yield case
+    count = math.ceil(2 * l2_bytes(device) / sum(tensor.untyped_storage().nbytes() for tensor in first))
+    return [first, *([_moved(tensor, device) for tensor in first] for _ in range(count))]
 
 
-def cases(settings: Settings) -> Iterator[Case]:
-    """Inputs and results rotate through buffers that together are more than twice the L2 cache."""
-    cache_bytes = l2_bytes(settings.device)
+def _works(settings: Settings) -> Iterator[tuple[str, Callable[[Work, list[Any]], Contest], Work]]:
+    """Each work, after its group and the maker of its contest."""
     draw = Random(settings.seed)
 
     def pick(*usual: int) -> int:
         return usual[0] if settings.seed is None else draw.choice(usual)
 
-    for regime, listed in (JOINED | JOINED_AND_CUT).items():
-        for recipe in listed:
-            for nbytes in QUICK_SIZES if settings.quick else SIZES:
-                yield from _cases(regime, recipe(nbytes // 2, pick), settings.device, cache_bytes)
+    groups = [(f"join, {regime}", _join, listed) for regime, listed in (JOINED | JOINED_AND_CUT).items()]
+    groups.append(("join, padded", _pad, JOINED_AND_CUT["many"]))
+    groups += [(f"cut, {regime}", _cut, listed) for regime, listed in JOINED_AND_CUT.items()]
+    for group, make, listed in groups:
+        for recipe, nbytes in product(listed, QUICK_SIZES if settings.quick else SIZES):
+            yield group, make, recipe(nbytes // 2, pick)
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    """Every work on the kernels, and then every work again by the default route."""
+    for delegate in (False, True):
+        with hc.options(delegate=delegate):  # in force while the cases are timed
+            for group, make, work in _works(settings):
+                sets = _input_sets(work, settings.device)
+                contest = make(work, sets)
+                case = case_of(DEFAULT_ROUTE if delegate else group, work, [contest])
+                if delegate:
+                    case.name = f"{group}: {case.name}"
+                else:
+                    case.limits = [_plain_copy(work, contest.ours(), len(sets))]
+                case.clock = event_clock
+                yield case
