@@ -154,6 +154,32 @@ def test_each_piece_gets_the_widest_access_that_its_alignment_allows(dtype, nois
     assert paths == [vectors]
 
 
+@pytest.mark.parametrize(("spoiled", "vector"), [(None, 8), (0, 2), (1, 2), (2, 2)])
+@pytest.mark.parametrize("side", ["source", "target"])
+@pytest.mark.parametrize("kind", ["rows", "squares", "woven"])
+def test_any_unaligned_offset_or_stride_narrows_the_access(
+    kind, side, spoiled, vector, noise, launches, request
+):
+    """``spoiled`` is the offset, the outer stride or the inner one, and is made a multiple of 2 only."""
+
+    def view(shape, of):
+        numbers = [8, shape[1] * 128, 72]
+        if spoiled is not None and of == side:
+            numbers[spoiled] += 2
+        return noise(2**15).as_strided(shape, (*numbers[1:], 1), numbers[0])
+
+    out = view((2, 64, 8 if kind == "woven" else 64), "target")
+    x = view((2, out.shape[2], 64), "source")
+    paths = None if kind == "woven" else request.getfixturevalue("paths")
+    inputs = [x] if kind == "rows" else [x.mT] if kind == "squares" else x.mT.split(1, 2)
+    same(hc.cat(inputs, 2, out=out).contiguous(), torch.cat(inputs, 2).contiguous())
+    whole_or_none = 8 if vector == 8 else 1
+    if kind == "woven":
+        assert launches[0].constants[-2:] == ((8, whole_or_none) if side == "source" else (whole_or_none, 8))
+    else:
+        assert paths == [[vector if kind == "rows" else layout.SQUARE + whole_or_none]]
+
+
 def test_an_odd_length_costs_only_its_tail(noise, paths):
     inputs = [noise(20_003), noise(5), noise(1000)]
     same(hc.cat(inputs), torch.cat(inputs))
