@@ -25,8 +25,8 @@ def kernels_only(monkeypatch):
         pytest.fail("the call went to the host")
 
     for target in (NUMPY, TORCH):
-        monkeypatch.setattr(target, "join_itself", refuse)
-        monkeypatch.setattr(target, "cut_itself", refuse)
+        for method in ("join_itself", "cut_itself", "fill_pieces"):
+            monkeypatch.setattr(target, method, refuse)
         monkeypatch.setattr(target, "plain_joins", (refuse, refuse))
     with hc.options(delegate=False):
         yield

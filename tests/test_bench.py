@@ -6,8 +6,8 @@ from itertools import islice
 
 import numpy as np
 import pytest
+from click.testing import CliRunner
 from support import run_python
-from typer.testing import CliRunner
 
 from halfcat.bench.measure import Case, Contest, Settings, measure
 from halfcat.cli import app

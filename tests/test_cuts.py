@@ -62,6 +62,19 @@ def test_errors_leave_everything_untouched(host, cut, error, message):
     assert x.tolist() == list(range(6))
 
 
+def test_out_is_filled_for_what_the_kernels_leave_to_the_host():
+    negated = torch.tensor([[1j, 2j], [3j, 4j]]).conj().imag
+    for cut in (
+        lambda out: hc.unstack(negated, 1, out=out),
+        lambda out: hc.split(negated.T.flatten(), 2, out=out),
+    ):
+        assert [piece.tolist() for piece in cut([torch.zeros(2), torch.zeros(4)[::2]])] == [
+            [-1, -3],
+            [-2, -4],
+        ]
+    assert hc.unstack(np.array(["a", "b"]), out=[np.array(""), np.array("")])[1] == "b"
+
+
 def test_out_may_overlap_the_input(host):
     x = host.array([1, 2, 3, 4])
     hc.split(x, 2, out=[x[2:], x[:2]])

@@ -28,7 +28,7 @@ def test_importing_and_tiny_calls_load_nothing_heavy():
         hc.unstack(hc.stack(hc.split(hc.cat([np.ones(4), np.ones(4)]), 2)))
         hc.caffe2.concat([np.ones((1, 1))])
         hc.empty_cache()
-        heavy = {"torch", "numba", "llvmlite", "ml_dtypes", "typer", "rich"} & set(sys.modules)
+        heavy = {"torch", "numba", "llvmlite", "ml_dtypes", "click", "rich"} & set(sys.modules)
         assert not heavy, heavy
         import torch
         hc.cat([torch.ones(2)] * 2)

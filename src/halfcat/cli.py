@@ -1,15 +1,11 @@
 """The ``halfcat`` command."""
 
-import typer
+import click
 
 from halfcat.bench.command import bench
 from halfcat.files.commands import cat, split
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (cat, split, bench):
-    app.command()(command)
 
-
-@app.callback()
-def main() -> None:
+@click.group(commands=[cat, split, bench])
+def app() -> None:
     """Fast joins and cuts of arrays, half precision first."""

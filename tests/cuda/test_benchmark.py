@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 import halfcat as hc
 from halfcat.bench import cuda
@@ -49,7 +49,7 @@ def test_the_cases_agree_with_torch_and_reach_the_kernels(device, launches, monk
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--device tpu", "cpu or cuda"),
+        ("--device tpu", "'cpu', 'cuda'"),
         ("joins --device cuda", "of its own"),
         ("--device cuda", "needs a GPU"),
     ],

@@ -5,7 +5,7 @@ time, and ``TARGETS``, a sequence of ``Target`` objects.
 """
 
 SUITES = (
-    *("joins", "cuts", "tiny", "gradients", "preallocated", "after_torch"),
+    *("joins", "cuts", "tiny", "gradients", "preallocated", "after_torch", "sweep", "startup"),
     *("loader", "padding", "growth", "math", "sparse", "files", "ranks"),
 )
 DEFAULT_SUITES = ("joins", "cuts")

@@ -4,44 +4,52 @@ from dataclasses import asdict
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated
 
-import typer
-from rich.console import Console
-from rich.markup import escape
+import click
 
 from halfcat.bench import CUDA_SUITES, DEFAULT_SUITES, SUITES
 from halfcat.settings import options
 
+_FILE = click.Path(dir_okay=False, path_type=Path)
 
+
+@click.command(epilog=f"SUITES are any of: {', '.join(SUITES)}.")
+@click.argument("suites", nargs=-1)
+@click.option("--quick", is_flag=True, help="Fewer and smaller cases.")
+@click.option("--seed", type=int, help="Draw fresh shapes from this seed.")
+@click.option("--threads", type=click.IntRange(1, 256), help="For halfcat and for torch.")
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="cuda times Triton.")
+@click.option("--json", type=_FILE, help="Write every median here.")
+@click.option("--chart", type=_FILE, help="Draw the ratios here.")
 def bench(
-    suites: Annotated[list[str] | None, typer.Argument(help=f"Any of: {', '.join(SUITES)}.")] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Fewer and smaller cases.")] = False,
-    seed: Annotated[int | None, typer.Option(help="Draw fresh shapes from this seed.")] = None,
-    threads: Annotated[int | None, typer.Option(min=1, max=256, help="For halfcat and for torch.")] = None,
-    device: Annotated[str, typer.Option(help="cpu, or cuda to time the Triton kernels.")] = "cpu",
-    json: Annotated[Path | None, typer.Option(dir_okay=False, help="Write every median here.")] = None,
-    chart: Annotated[Path | None, typer.Option(dir_okay=False, help="Draw the ratios here.")] = None,
+    suites: tuple[str, ...],
+    quick: bool,
+    seed: int | None,
+    threads: int | None,
+    device: str,
+    json: Path | None,
+    chart: Path | None,
 ) -> None:
     """Time halfcat beside NumPy and torch, and check that the results agree. By default: joins and cuts."""
     if unknown := set(suites or ()) - set(SUITES):
-        raise typer.BadParameter(f"no suite is called {unknown.pop()!r}; there are {', '.join(SUITES)}")
-    if device not in ("cpu", "cuda"):
-        raise typer.BadParameter(f"--device is {device!r}, but it must be cpu or cuda")
+        raise click.BadParameter(f"no suite is called {unknown.pop()!r}; there are {', '.join(SUITES)}")
     if device == "cuda" and suites:
-        raise typer.BadParameter(
+        raise click.BadParameter(
             f"--device cuda has a suite of its own, and {suites[0]} runs on the CPU only"
         )
     if chart and not find_spec("matplotlib"):
-        raise typer.BadParameter("--chart needs matplotlib, which halfcat's 'chart' extra installs")
+        raise click.BadParameter("--chart needs matplotlib, which halfcat's 'chart' extra installs")
     for path in (json, chart):
         if path and not path.parent.is_dir():
-            raise typer.BadParameter(f"there is no folder {path.parent}")
+            raise click.BadParameter(f"there is no folder {path.parent}")
+
+    from rich.console import Console
+    from rich.markup import escape
 
     from halfcat.bench import inputs, measure, report
 
     if device == "cuda" and not (inputs.torch and inputs.torch.cuda.is_available() and find_spec("triton")):
-        raise typer.BadParameter("--device cuda needs a GPU that torch can use, and halfcat's 'cuda' extra")
+        raise click.BadParameter("--device cuda needs a GPU that torch can use, and halfcat's 'cuda' extra")
     if threads and inputs.torch:
         inputs.torch.set_num_threads(threads)
     console, settings, rows = Console(), measure.Settings(quick, seed, device), []

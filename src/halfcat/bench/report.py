@@ -22,7 +22,7 @@ _COLOURS = {"numpy": "#1f77b4", "torch": "#e8710a"}
 
 
 def machine() -> dict[str, Any]:
-    versions = {name: version(name) for name in (*HOSTS, "numba", "halfcat")}
+    versions = {name: version(name) for name in (*HOSTS, "numba")}
     return {"cpu": cpu()[0], "threads": thread_limit(), "python": platform.python_version(), **versions}
 
 

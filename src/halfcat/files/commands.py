@@ -5,47 +5,43 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from enum import StrEnum
-from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
 
 from halfcat import files
 from halfcat.files.copying import Progress
 from halfcat.files.elements import CAST_TARGETS
 
-
-class Order(StrEnum):
-    natural = "natural"
-    given = "given"
-
-
-Dim = Annotated[
-    int | None,
-    typer.Option("--dim", "--axis", metavar="D", help="The axis: 0 by default for .npy; a last rule '*=D'."),
-]
-Rules = Annotated[
-    list[str] | None,
-    typer.Option(
+_SHARED_OPTIONS = (
+    click.option(
+        "--dim", "--axis", type=int, metavar="D", help="The axis: 0 by default for .npy; a last rule '*=D'."
+    ),
+    click.option(
         "--rule",
+        "rules",
+        multiple=True,
         metavar="GLOB=HOW",
         help="For the keys that match: a dim (0), same, or a dim with sections (0:2,1,1). "
         "Repeat it; the first match wins.",
     ),
-]
-Dtype = Annotated[
-    str | None, typer.Option(metavar="T", help=f"Cast floating tensors to one of {', '.join(CAST_TARGETS)}.")
-]
-SourceDtype = Annotated[
-    str | None, typer.Option(metavar="T", help="What raw bytes (V2) in a .npy file are, such as bfloat16.")
-]
-Force = Annotated[bool, typer.Option("--force", help="Replace existing files, unless they are inputs.")]
-DryRun = Annotated[bool, typer.Option("--dry-run", help="Check the headers, print the plan, write nothing.")]
+    click.option("--dtype", metavar="T", help=f"Cast floating tensors to one of {', '.join(CAST_TARGETS)}."),
+    click.option(
+        "--source-dtype", metavar="T", help="What raw bytes (V2) in a .npy file are, such as bfloat16."
+    ),
+    click.option("--force", is_flag=True, help="Replace existing files, unless they are inputs."),
+    click.option("--dry-run", is_flag=True, help="Check the headers, print the plan, write nothing."),
+)
+
+
+def _shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_SHARED_OPTIONS):
+        command = option(command)
+    return command
 
 
 def _say(kind: str, message: object) -> None:
-    typer.echo(f"halfcat: {kind}: {' '.join(str(message).splitlines())}", err=True)
+    click.echo(f"halfcat: {kind}: {' '.join(str(message).splitlines())}", err=True)
 
 
 @contextmanager
@@ -81,38 +77,31 @@ def _exit_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _run(call: Callable[..., files.Plan], dry_run: bool) -> None:
+def _run(call: Callable[..., files.Plan], options: dict[str, Any]) -> None:
     try:
         with _exit_on_signals(), warnings.catch_warnings(), _progress_bar() as progress:
             warnings.showwarning = lambda message, *place, **more: _say("warning", message)
-            plan = call(dry_run=dry_run, progress=progress)
+            plan = call(**options, progress=progress)
     except (ValueError, OverflowError, OSError) as error:
         named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
         _say("error", named or error)
-        raise typer.Exit(1) from None
-    if dry_run:
-        typer.echo(str(plan))
+        sys.exit(1)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    if options["dry_run"]:
+        click.echo(str(plan))
 
 
-def cat(
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT...", help="All .npy or all .safetensors.")],
-    output: Annotated[str, typer.Option("--output", "-o", metavar="OUTPUT", help="The file to write.")],
-    dim: Dim = None,
-    rules: Rules = None,
-    dtype: Dtype = None,
-    source_dtype: SourceDtype = None,
-    order: Annotated[Order | None, typer.Option(help="Sort s1 s10 s2 by number, or keep them so.")] = None,
-    force: Force = False,
-    dry_run: DryRun = False,
-) -> None:
+@click.command()
+@click.argument("inputs", metavar="INPUT...", nargs=-1, required=True)
+@click.option("--output", "-o", metavar="OUTPUT", required=True, help="The file to write.")
+@click.option(
+    "--order", type=click.Choice(["natural", "given"]), help="Sort s1 s10 s2 by number, or keep them so."
+)
+@_shared_options
+def cat(**options: Any) -> None:
     """Join .npy or .safetensors files into one, without loading them."""
-    shared: dict[str, Any] = {
-        "rules": rules or (),
-        "dtype": dtype,
-        "source_dtype": source_dtype,
-        "force": force,
-    }
-    _run(partial(files.cat, inputs, output, dim, order=order.value if order else None, **shared), dry_run)
+    _run(files.cat, options)
 
 
 def _sizes(text: str) -> int | list[int]:
@@ -122,28 +111,19 @@ def _sizes(text: str) -> int | list[int]:
         raise ValueError(f"--sizes must be whole numbers with commas, such as 3,5,2, not {text!r}") from None
 
 
-def split(
-    input: Annotated[str, typer.Argument(metavar="INPUT", help="A .npy or .safetensors file.")],
-    pattern: Annotated[
-        str, typer.Option("--output", "-o", metavar="PATTERN", help="Such as part-{}.npy or part-{:03}.npy.")
-    ],
-    parts: Annotated[int | None, typer.Option(metavar="N", help="This many nearly equal parts.")] = None,
-    sizes: Annotated[
-        str | None, typer.Option(metavar="A,B,...", help="Each part's length, or one length for all.")
-    ] = None,
-    dim: Dim = None,
-    rules: Rules = None,
-    dtype: Dtype = None,
-    source_dtype: SourceDtype = None,
-    force: Force = False,
-    dry_run: DryRun = False,
-) -> None:
+@click.command()
+@click.argument("input")
+@click.option(
+    "--output",
+    "-o",
+    "pattern",
+    metavar="PATTERN",
+    required=True,
+    help="Such as part-{}.npy or part-{:03}.npy.",
+)
+@click.option("--parts", type=int, metavar="N", help="This many nearly equal parts.")
+@click.option("--sizes", metavar="A,B,...", help="Each part's length, or one length for all.")
+@_shared_options
+def split(sizes: str | None, **options: Any) -> None:
     """Cut a .npy or .safetensors file into parts, without loading it."""
-    shared: dict[str, Any] = {
-        "rules": rules or (),
-        "dtype": dtype,
-        "source_dtype": source_dtype,
-        "force": force,
-    }
-    call = partial(files.split, input, pattern, parts=parts, dim=dim, **shared)
-    _run(lambda **more: call(sizes=None if sizes is None else _sizes(sizes), **more), dry_run)
+    _run(lambda **given: files.split(sizes=None if sizes is None else _sizes(sizes), **given), options)

@@ -71,6 +71,10 @@ class Host(Binding):
         """The cut by the host's own functions."""
 
     @abstractmethod
+    def fill_pieces(self, out: Arrays, whole: Any, axis: int, mode: int, extents: Shape) -> None:
+        """The same into ``out``, which has been checked and does not overlap ``whole``."""
+
+    @abstractmethod
     def assign(self, targets: Arrays, sources: Arrays) -> None:
         """Copy each source into its target, having first made sure that all can be written."""
 
@@ -194,5 +198,8 @@ class Host(Binding):
             or is_traced()
             or type(self.run("copy", out, axis, mode | CUT, None, whole)) is int
         ):
-            self.assign(out, self.cut(whole, axis, mode, extents, None))
+            if is_traced() or self.may_overlap([whole], out):
+                self.assign(out, self.cut(whole, axis, mode, extents, None))
+            else:
+                self.fill_pieces(out, whole, axis, mode, extents)
         return out

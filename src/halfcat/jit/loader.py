@@ -7,14 +7,15 @@ also miss an edited intrinsic and fail where no folder is writable.
 """
 
 import ctypes
+import gc
 import hashlib
 import importlib
 import os
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -100,6 +101,17 @@ def _write(path: Path, content: bytes) -> None:
         os.replace(file.name, path)
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 _loaded: dict[tuple[Any, ...], dict[str, int]] = {}
 
 
@@ -118,7 +130,8 @@ def load(module: str, unit: str, *parameters: Any) -> dict[str, int]:
             path = Path(root, "halfcat", f"{unit}-{tag}")
             content = _read(path)
             if content is None:
-                content = _compile(module, unit, parameters, tag)
+                with collector_paused():  # scanning torch's objects again and again adds a third
+                    content = _compile(module, unit, parameters, tag)
                 _write(path, content)
             names, _, code = content.partition(b"\n")
             engine = _engine()

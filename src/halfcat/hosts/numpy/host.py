@@ -33,6 +33,14 @@ def _python_api(name: str, *signature: Any) -> Any:
     return ctypes.PYFUNCTYPE(*signature)((name, ctypes.pythonapi))
 
 
+def _views(whole: Any, axis: int, mode: int, extents: Shape) -> list[Any]:
+    before, start, views = (slice(None),) * axis, 0, []
+    for extent in extents:
+        views.append(whole[(*before, start if mode & STACK else slice(start, start + extent), ...)])
+        start += extent
+    return views
+
+
 class NumPyHost(Host):
     name, title = "numpy", "NumPy"
     array_type, int32, int64 = np.ndarray, np.dtype(np.int32), np.dtype(np.int64)
@@ -141,13 +149,11 @@ class NumPyHost(Host):
         return np.concatenate(kept, axis=dim, **keywords)
 
     def cut_itself(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
-        before, start, pieces = (slice(None),) * axis, 0, []
-        for extent in extents:
-            part = start if mode & STACK else slice(start, start + extent)
-            piece = whole[(*before, part, ...)]
-            pieces.append(np.array(piece, order="C") if type(piece) is np.memmap else piece.copy())
-            start += extent
-        return tuple(pieces)
+        plain = np.asarray(whole) if type(whole) is np.memmap else whole
+        return tuple([view.copy() for view in _views(plain, axis, mode, extents)])
+
+    def fill_pieces(self, out: Arrays, whole: Any, axis: int, mode: int, extents: Shape) -> None:
+        self.assign(out, _views(whole, axis, mode, extents))
 
     def as_array(self, value: Any, dtype: Any = None) -> Any:
         return np.asanyarray(value, dtype)

@@ -64,6 +64,17 @@ def _check_devices(arrays: Arrays, out: Any) -> None:
             ) from None
 
 
+def _check_writable(targets: Arrays, sources: Arrays) -> None:
+    for i, (target, source) in enumerate(zip(targets, sources, strict=True)):
+        if torch.is_grad_enabled() and (target.requires_grad or source.requires_grad):
+            raise RuntimeError(f"out= cannot record gradients, but the input or out {i} requires them")
+        if target.device != source.device:
+            raise RuntimeError(f"out {i} is on {target.device}, but the input is on {source.device}")
+        repeats = any(size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True))
+        if repeats or (not is_traced() and target.is_inference() and not torch.is_inference_mode_enabled()):
+            raise RuntimeError(f"out {i} cannot be written: it is expanded, or an inference tensor")
+
+
 @cache
 def _device() -> Any:
     return import_module("halfcat.hosts.torch.device")
@@ -174,6 +185,13 @@ class TorchHost(Host):
         views = whole.unbind(axis) if mode & STACK else whole.split_with_sizes(extents, axis)
         return tuple([view.clone(memory_format=torch.contiguous_format) for view in views])
 
+    def fill_pieces(self, out: Arrays, whole: Any, axis: int, mode: int, extents: Shape) -> None:
+        _check_writable(out, [whole] * len(out))
+        if mode & STACK:
+            torch.unbind_copy(whole, axis, out=list(out))
+        else:
+            torch.split_with_sizes_copy(whole, extents, axis, out=list(out))
+
     def as_array(self, value: Any, dtype: Any = None) -> Any:
         if isinstance(value, torch.Tensor):
             return value if dtype is None else value.to(dtype)
@@ -188,18 +206,7 @@ class TorchHost(Host):
         return Padded.apply((result, boxes), *arrays)
 
     def assign(self, targets: Arrays, sources: Arrays) -> None:
-        for i, (target, source) in enumerate(zip(targets, sources, strict=True)):
-            if torch.is_grad_enabled() and (target.requires_grad or source.requires_grad):
-                raise RuntimeError(f"out= cannot record gradients, but the input or out {i} requires them")
-            if target.device != source.device:
-                raise RuntimeError(f"out {i} is on {target.device}, but the input is on {source.device}")
-            repeats = any(
-                size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True)
-            )
-            if repeats or (
-                not is_traced() and target.is_inference() and not torch.is_inference_mode_enabled()
-            ):
-                raise RuntimeError(f"out {i} cannot be written: it is expanded, or an inference tensor")
+        _check_writable(targets, sources)
         for target, source in zip(targets, sources, strict=True):
             (target if target.shape == source.shape else target.resize_(source.shape)).copy_(source)
 
