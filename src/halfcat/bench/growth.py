@@ -1,0 +1,87 @@
+"""``Buffer`` against ``x = cat([x, new], dim)`` in a loop, each over a whole run of appends."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from random import Random
+from typing import Any, NamedTuple
+
+import halfcat as hc
+from halfcat.bench.inputs import HOSTS, filled, in_host, torch
+from halfcat.bench.joins import host_join
+from halfcat.bench.measure import Case, Contest, Settings, Target
+
+TARGETS = (
+    Target(
+        "2,048 appends of (1, 8, 1, 128), against torch",
+        20,
+        lambda row: (row.group, row.host) == ("appends", "torch") and "2,048 of (1, 8, 1, 128)" in row.name,
+    ),
+    Target("append and attend", 1, lambda row: row.group == "append and attend"),
+    Target("worst case", 0.9, combine=min),
+)
+
+
+class Run(NamedTuple):
+    name: str
+    steps: int
+    shape: tuple[int, ...]
+    dim: int
+    window: int | None = None
+    dtype: str = "float16"
+
+
+def _runs(settings: Settings) -> Iterator[Run]:
+    runs = (
+        Run("keys", 2048, (1, 8, 1, 128), 2),
+        Run("keys, short", 64, (1, 8, 1, 128), 2),
+        Run("keys, batched", 256, (8, 8, 1, 128), 2),
+        Run("keys, last 256", 2048, (1, 8, 1, 128), 2, 256),
+        Run("logits", 128, (64, 1000), 0),
+        Run("losses", 1000, (32,), 0, None, "float32"),
+        Run("token IDs", 512, (4, 1), -1, None, "int64"),
+    )
+    draw = Random(settings.seed)
+    for run in runs[1::3] if settings.quick else runs:
+        if settings.seed is not None:
+            shape = tuple(size if size == 1 else draw.randint(size // 2, size * 3 // 2) for size in run.shape)
+            run = run._replace(steps=draw.randint(run.steps // 2, run.steps), shape=shape)
+        yield run
+
+
+def _buffered(inputs: list[Any], run: Run, use: Callable[[Any], Any]) -> Any:
+    buffer = hc.Buffer(run.dim, window=run.window)
+    for x in inputs:
+        result = use(buffer.append(x))
+    return result
+
+
+def _repeated(join: Any, inputs: list[Any], run: Run, use: Callable[[Any], Any]) -> Any:
+    so_far, result = inputs[0], use(inputs[0])
+    for x in inputs[1:]:
+        so_far = join([so_far, x], run.dim)
+        if run.window:
+            so_far = so_far[..., -run.window :, :]
+        result = use(so_far)
+    return result
+
+
+def _attend(query: Any, cache: Any) -> Any:
+    return torch.nn.functional.scaled_dot_product_attention(query, cache, cache)
+
+
+def _case(group: str, run: Run, hosts: tuple[str, ...], use: Callable[[Any], Any]) -> Case:
+    arrays, contests = [filled(run.shape, run.dtype, salt) for salt in range(run.steps)], []
+    for host in hosts:
+        inputs = [in_host(host, array) for array in arrays]
+        peer = partial(_repeated, host_join(host, False), inputs, run, use)
+        contests.append(Contest(host, partial(_buffered, inputs, run, use), {host: peer}))
+    return Case(group, f"{run.name}: {run.steps:,} of {run.shape}", arrays[0].nbytes * run.steps, contests)
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    runs = list(_runs(settings))
+    for run in runs:
+        yield _case("appends", run, HOSTS, lambda so_far: so_far)
+    if torch:
+        query = in_host("torch", filled(runs[0].shape)) / 4096
+        yield _case("append and attend", runs[0], ("torch",), partial(_attend, query))

@@ -1,0 +1,161 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from support import assert_same, dense, draw_layout, laid_out
+
+import halfcat as hc
+
+
+def assert_holds(got, expected):
+    """A buffer's view has room to spare, so its strides are its own."""
+    assert_same(*(x.contiguous() if torch.is_tensor(x) else np.ascontiguousarray(x) for x in (got, expected)))
+
+
+@pytest.mark.parametrize("window", [None, 1, 7])
+@pytest.mark.parametrize("dim", [0, 1, -1])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int64"])
+def test_every_view_is_and_stays_the_repeated_cat(host, dim, window, dtype, any_path):
+    rng, buffer, inputs, views = np.random.default_rng(5), hc.Buffer(dim, window=window), [], []
+    for extent in [0, *[1] * 20, *rng.integers(0, 12, 20).tolist(), *[2] * 10]:
+        shape = [2, 3, 4]
+        shape[dim] = extent
+        inputs.append(laid_out(rng, host, shape, dtype, draw_layout(rng, host, 3))[0])
+        views.append(buffer.append(inputs[-1]))
+        assert len(buffer) == views[-1].shape[dim]
+    assert_holds(buffer.data, views[-1])
+    buffer.clear()
+    buffer.append(inputs[-1])
+    for count, view in enumerate(views, 1):
+        last = (*[slice(None)] * (dim % 3), slice(-window if window else 0, None))
+        assert_holds(view, host.cat(inputs[:count], dim)[last])
+
+
+def test_large_appends(host):
+    rng, buffer = np.random.default_rng(0), hc.Buffer(axis=1)
+    inputs = [dense(rng, host, (64, 40, 128)) for _ in range(5)]
+    for x in inputs:
+        buffer.append(x)
+    assert_holds(buffer.data, host.cat(inputs, 1))
+
+
+@pytest.mark.parametrize(("window", "most_moves", "most_rows"), [(None, 12, 4000), (100, 27, 200)])
+def test_memory_is_seldom_replaced_and_stays_in_proportion(window, most_moves, most_rows):
+    buffer = hc.Buffer(window=window)
+    storages = [buffer.append(np.ones((1, 4))).base for _ in range(2000)]
+    assert len(set(map(id, storages))) <= most_moves
+    assert max(map(len, storages)) <= most_rows
+
+
+def test_dtypes_are_promoted_as_by_cat(host):
+    buffer, inputs = (
+        hc.Buffer(),
+        [host.array([1, 2], name) for name in ("uint8", "float16", "float32", "uint8")],
+    )
+    views = [buffer.append(x) for x in inputs]
+    for count, view in enumerate(views, 1):
+        assert_holds(view, host.cat(inputs[:count]))
+
+
+def test_dtype_casts_each_input(host):
+    buffer = hc.Buffer(dtype=host.dtype("float16"))
+    for value in (2049, 2051, 2049, 2051):
+        buffer.append(host.array([value], "float32"))
+    assert_holds(buffer.data, host.array([2048, 2052] * 2))
+
+
+def test_an_input_of_shape_0_is_skipped(host):
+    buffer, nothing, block = hc.Buffer(-2), host.array([]), host.array([[1, 2]])
+    for x in (nothing, block, nothing, block):
+        buffer.append(x)
+    assert_holds(buffer.data, host.array([[1, 2], [1, 2]]))
+
+
+def test_it_can_append_its_own_contents(host):
+    buffer = hc.Buffer()
+    buffer.append(host.array([1, 2]))
+    for _ in range(3):
+        buffer.append(buffer.data)
+    assert_holds(buffer.data, host.array([1, 2] * 8))
+
+
+def test_clear_allows_another_shape_and_host():
+    buffer = hc.Buffer()
+    buffer.append(np.ones((2, 3)))
+    buffer.clear()
+    assert len(buffer) == 0
+    with pytest.raises(hc.ShapeError, match="nothing has been appended"):
+        _ = buffer.data
+    assert buffer.append(torch.ones(1, 5)).shape == (1, 5)
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))])
+def test_a_copy_grows_on_its_own(host, duplicate):
+    first = hc.Buffer(window=3)
+    first.append(host.array([1, 2]))
+    second = duplicate(first)
+    views = first.append(host.array([3, 4])), second.append(host.array([5, 6]))
+    assert [view.tolist() for view in views] == [[2, 3, 4], [2, 5, 6]]
+
+
+@pytest.mark.parametrize(
+    ("x", "error", "message"),
+    [
+        (torch.ones(1, 4), hc.ShapeError, r"shape \(1, 4\), but the buffer holds \(2, 3\)"),
+        (torch.ones(3), hc.ShapeError, r"shape \(3,\)"),
+        (np.ones((1, 3), np.float32), TypeError, "hosts cannot be mixed"),
+        (torch.ones(1, 3, device="meta"), RuntimeError, "on meta, but the buffer is on cpu"),
+        (torch.ones(1, 3).to_sparse(), TypeError, "dense"),
+        (torch.ones(1, 3, requires_grad=True), RuntimeError, r"detach\(\)"),
+    ],
+)
+def test_a_refused_input_changes_nothing(x, error, message):
+    buffer = hc.Buffer()
+    buffer.append(torch.zeros(2, 3)[:1])
+    buffer.append(torch.zeros(2, 3)[:1])
+    with pytest.raises(error, match=message):
+        buffer.append(x)
+    assert buffer.append(torch.zeros(1, 3)).tolist() == [[0] * 3] * 3
+
+
+def test_bad_first_inputs_and_options():
+    with pytest.raises(hc.AxisError):
+        hc.Buffer(2).append(np.ones((1, 2)))
+    with pytest.raises(hc.ShapeError, match="rank 0"):
+        hc.Buffer().append(torch.tensor(1.0))
+    with pytest.raises(TypeError, match="MaskedArray"):
+        hc.Buffer().append(np.ma.masked_all(2))
+    with pytest.raises(TypeError, match="cannot be cast"):
+        hc.Buffer(dtype=np.int32).append(np.ones(2))
+    with pytest.raises(ValueError, match="window"):
+        hc.Buffer(window=0)
+
+
+def test_gradients_flow_past_a_view_although_more_was_appended():
+    buffer, weight = hc.Buffer(), torch.ones((), requires_grad=True)
+    sum((buffer.append(torch.ones(1)) * weight).sum() for _ in range(4)).backward()
+    assert weight.grad == 1 + 2 + 3 + 4
+
+
+def test_grad_modes_may_change_between_appends():
+    buffer = hc.Buffer()
+    with torch.inference_mode():
+        buffer.append(torch.ones(2))
+    buffer.append(torch.ones(1))
+    with torch.no_grad():
+        buffer.append(torch.nn.Parameter(torch.ones(1)))
+    assert buffer.data.tolist() == [1] * 4
+    assert not buffer.data.requires_grad
+
+
+@pytest.mark.parametrize(
+    "device",
+    ["meta", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))],
+)
+def test_other_devices(device):
+    buffer, inputs = hc.Buffer(1, window=6), [torch.full((2, 1, 4), i, device=device) for i in range(20)]
+    for x in inputs:
+        buffer.append(x)
+    torch.testing.assert_close(buffer.data, torch.cat(inputs[-6:], 1))
