@@ -4,6 +4,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from halfcat.batches import Collator, collate
+from halfcat.buffer import Buffer
 from halfcat.cpu.runtime import empty_cache
 from halfcat.cuts import chunk, split, unstack
 from halfcat.errors import AxisError, ShapeError
@@ -16,9 +18,12 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AxisError",
+    "Buffer",
+    "Collator",
     "ShapeError",
     "cat",
     "chunk",
+    "collate",
     "empty_cache",
     "explain",
     "options",

@@ -1,0 +1,9 @@
+"""Batches for a DataLoader.
+
+``collator`` walks the samples' structure, ``fields`` joins each leaf, and ``results`` gives it memory.
+In a worker that memory is a shared ``block``, which ``outbox`` lends and the trainer's ``inbox`` returns.
+"""
+
+from halfcat.batches.collator import Collator, collate
+
+__all__ = ["Collator", "collate"]

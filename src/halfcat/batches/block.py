@@ -1,0 +1,117 @@
+"""A block of memory that a worker and the trainer share. Linux only.
+
+A block is a file without a name (a memfd), so it takes no room in /dev/shm and the kernel frees it with
+its last mapping, however the processes end. The worker keeps a descriptor. The trainer opens that through
+/proc, which only the same user can do, and keeps none.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+
+HUGE_PAGE = 2 * 1024 * 1024
+#: Puts shared memory on huge pages even where the system's default does not. Linux 6.1 and later.
+MADV_COLLAPSE = 25
+#: How many messages may refer to one filling of a block. Further ones carry a copy.
+LOANS = 63
+# The state of a loan. Only the worker writes SENT and only the receiver the others, so there is no lock.
+RETURNED, SENT, HELD = range(3)
+
+#: Where another process finds a block: the worker's process ID, its descriptor, and the block's name.
+Ticket = tuple[int, int, str]
+
+
+class Header(ctypes.Structure):
+    """The start of a block: one cache line, so that the data is aligned."""
+
+    _fields_ = (("retired", ctypes.c_bool), ("loans", ctypes.c_uint8 * LOANS))
+
+
+HEADER_BYTES = ctypes.sizeof(Header)
+
+
+def _libc(name: str, arity: int) -> Any:
+    prototype = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * arity, use_errno=True)
+    return prototype((name, ctypes.pythonapi))
+
+
+def _map(*arguments: int) -> int:
+    """The C function, since Python's ``mmap`` takes no address and holds a descriptor open."""
+    address = _libc("mmap", 6)(*arguments, 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), f"a batch cannot be mapped: {os.strerror(ctypes.get_errno())}")
+    return address
+
+
+def size_for(nbytes: int) -> int:
+    """The size of a block for ``nbytes``, rounded up so that batches of similar sizes share blocks."""
+    needed = nbytes + HEADER_BYTES
+    power = 1 << (needed - 1).bit_length()
+    step = min(power, max(power // 8, HUGE_PAGE))
+    return -(-needed // step) * step
+
+
+class Block:
+    """One process's mapping of a block. It lasts as long as this object."""
+
+    def __init__(self, descriptor: int, ticket: Ticket) -> None:
+        self.ticket, self.size = ticket, os.fstat(descriptor).st_size
+        unmap = _libc("munmap", 2)
+        # Huge pages need an aligned address: find room for one, and give it as a hint.
+        room = _map(0, self.size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        unmap(room, self.size + HUGE_PAGE)
+        hint = room + -room % HUGE_PAGE if self.size >= HUGE_PAGE else 0
+        self.address = _map(hint, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor)
+        weakref.finalize(self, unmap, self.address, self.size).atexit = False
+        self.header = Header.from_address(self.address)
+
+    @classmethod
+    def create(cls, size: int) -> "Block":
+        """Every page is reserved now, so a lack of memory is an OSError here and not a bus error later."""
+        name = f"halfcat-{os.urandom(8).hex()}"
+        descriptor = os.memfd_create(name)
+        try:
+            os.fchmod(descriptor, 0o600)
+            os.ftruncate(descriptor, size)
+            block = cls(descriptor, (os.getpid(), descriptor, name))
+            if size >= HUGE_PAGE:  # ten times as fast to make, map and free as small pages
+                for start in range(0, size, HUGE_PAGE):
+                    os.posix_fallocate(
+                        descriptor, start, 1
+                    )  # the kernel does not collapse a range without a page
+                _libc("madvise", 3)(block.address, size, MADV_COLLAPSE)
+            os.posix_fallocate(descriptor, 0, size)
+        except BaseException:
+            os.close(descriptor)
+            raise
+        weakref.finalize(block, os.close, descriptor).atexit = False
+        return block
+
+    @classmethod
+    def open(cls, ticket: Ticket) -> "Block":
+        process, number, name = ticket
+        path = f"/proc/{process}/fd/{number}"
+        if name not in os.readlink(path):
+            raise FileNotFoundError(f"the worker that made this batch, process {process}, has ended")
+        with open(path, "r+b", buffering=0) as file:
+            return cls(file.fileno(), ticket)
+
+
+class Region:
+    """Memory that arrays and tensors refer to. It dies with the last view of it, of whatever kind."""
+
+    def __init__(self, owner: Any, address: int, nbytes: int) -> None:
+        self.owner, self.address, self.nbytes = owner, address, nbytes
+        self.__array_interface__ = {
+            "data": (address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+            "version": 3,
+        }
+
+    def as_bytes(self) -> np.ndarray:
+        return np.asarray(self)

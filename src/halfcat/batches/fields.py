@@ -1,0 +1,162 @@
+"""Joins the values that the samples of a batch have in one field: arrays, tensors or numbers."""
+
+import struct
+from collections.abc import Sequence
+from itertools import count
+from operator import attrgetter, countOf
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from halfcat.batches.results import SHARED_BYTES, allocate, dtype_in, is_floating, is_numeric, library
+from halfcat.hosts import host_of, is_tensor
+from halfcat.hosts.numpy.host import NUMPY
+from halfcat.joins import stack
+from halfcat.padding import pad_stack
+from halfcat.plan.shapes import Shape
+from halfcat.plan.verdicts import TINY_BYTES
+
+#: After this many fields even tiny ones load the kernels: a loader is running, and many more will follow.
+WARM_AFTER = 64
+
+_dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
+_fields_joined = count()
+
+
+class Style(NamedTuple):
+    """A Collator's options, as they apply to one field."""
+
+    fill: Any = None  # None where the field is not padded
+    side: str = "right"
+    multiple: int = 1
+    dtype: str | None = None
+    to: str = "torch"
+
+
+def _join(samples: Sequence[Any], style: Style, out: Any = None) -> Any:
+    if style.fill is None or not samples[0].ndim:
+        return stack(samples, out=out)
+    return pad_stack(samples, fill=style.fill, side=style.side, multiple=style.multiple, out=out)
+
+
+def _batch_shape(samples: Sequence[Any], style: Style) -> Shape:
+    if style.fill is None or not samples[0].ndim:
+        return (len(samples), *samples[0].shape)
+    length, *others = map(max, zip(*map(_shape_of, samples), strict=True))
+    return (len(samples), length + -length % style.multiple, *others)
+
+
+def _have_one_dtype(samples: Sequence[Any]) -> bool:
+    try:
+        return countOf(map(_dtype_of, samples), samples[0].dtype) == len(samples)
+    except (AttributeError, TypeError):  # a list, or an array of the other host
+        return False
+
+
+def _is_plain(array: Any) -> bool:
+    """Whether bytes in CPU memory are all that there is to it."""
+    if not is_tensor(array):
+        return is_numeric(array.dtype) and (type(array) is np.ndarray or type(array) is np.memmap)
+    torch = library("torch")
+    plain = type(array) is torch.Tensor and array.is_cpu and array.layout is torch.strided
+    return plain and not (array.requires_grad or array.is_nested or array.is_quantized)
+
+
+def _converted(sample: Any, to: str) -> Any:
+    if host_of(sample).name == to and hasattr(sample, "dtype"):
+        return sample
+    if not hasattr(sample, "dtype"):
+        return library(to).asarray(sample, device="cpu")
+    return arrays([sample if is_tensor(sample) else np.asarray(sample)], Style(to=to), None)[0, ...]
+
+
+def _finished(result: Any, style: Style, outbox: Any) -> Any:
+    """What the host has joined by its own rules of promotion, cast and moved to where it belongs."""
+    if style.dtype and is_floating(result.dtype):
+        dtype = dtype_in(style.to, style.dtype)
+        result = result.to(dtype) if style.to == "torch" else result.astype(dtype)
+    if outbox and _is_plain(result) and result.nbytes >= SHARED_BYTES:
+        return _into_new([result], Style(to=style.to), outbox)[0]
+    return result
+
+
+def _into_new(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
+    """Samples of one dtype, read once and cast on the way."""
+    host, own = host_of(samples[0]), samples[0].dtype
+    dtype = dtype_in(host.name, style.dtype if style.dtype and is_floating(own) else own)
+    if host is NUMPY and own != dtype and not host.can_cast(own, dtype):  # as from bfloat16 to float16
+        samples = [sample.astype(dtype) for sample in samples]
+    result, out = allocate(_batch_shape(samples, style), dtype, style.to, host.name, outbox)
+    _join(samples, style, out=out)
+    return result
+
+
+def arrays(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
+    """Stack or pad arrays or tensors. ``outbox`` is None outside a worker."""
+    first, to = samples[0], style.to
+    host = host_of(first)
+    if next(_fields_joined) >= WARM_AFTER:
+        host.tiny_bytes = 0
+    if host.name == to:
+        if not (style.dtype or outbox):
+            return _join(samples, style)
+        if _is_plain(first) and _have_one_dtype(samples):
+            result = _into_new(samples, style, outbox)
+        else:
+            result = _finished(_join(samples, style), style, outbox)
+    elif not is_numeric(first.dtype):
+        raise TypeError(f"samples of dtype {first.dtype} cannot be converted to {to}")
+    elif _have_one_dtype(samples):
+        unwrap = host is NUMPY and not _is_plain(first)
+        result = _into_new(list(map(np.asarray, samples)) if unwrap else samples, style, outbox)
+    else:
+        result = _finished(_join([_converted(sample, to) for sample in samples], style), style, outbox)
+    if outbox and host.loaded and is_numeric(first.dtype):
+        like = Style(None if style.fill is None else 1, dtype=style.dtype, to=to)
+        outbox.prepare_next_workers(rehearse, host.name, first.dtype, like)
+    return result
+
+
+def rehearse(host: str, dtype: Any, style: Style) -> None:
+    """Load the code that such a field needs."""
+    sample = library(host).empty(TINY_BYTES, dtype=dtype, device="cpu")
+    sample[:] = 1
+    arrays([sample, sample], style, None)
+
+
+def _packed(samples: Sequence[Any]) -> tuple[Any, bytes] | None:
+    """The dtype and bytes of scalars, unless they need promotion."""
+    kind, size = type(samples[0]), len(samples)
+    try:
+        if issubclass(kind, float):
+            return "float64", struct.pack(f"{size}d", *samples)
+        if kind is int:
+            return "int64", struct.pack(f"{size}q", *samples)
+    except struct.error:  # a float among integers, an integer beyond 64 bits, or no number at all
+        return None
+    if (kind is bool or issubclass(kind, np.generic)) and countOf(map(type, samples), kind) == size:
+        return (kind, np.fromiter(samples, kind, size).tobytes()) if is_numeric(kind) else None
+    return None
+
+
+def numbers(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
+    """Python or NumPy scalars, in the dtype that ``default_collate`` gives them."""
+    if packed := _packed(samples):
+        dtype, content = packed
+        result, out = allocate((len(samples),), dtype, style.to, "numpy", outbox)
+        out[:] = np.frombuffer(content, out.dtype)
+        return _finished(result, style, outbox) if style.dtype and is_floating(dtype) else result
+    if style.to == "torch":
+        return _finished(library("torch").tensor(samples, device="cpu"), style, outbox)
+    result = np.array(samples)
+    if result.dtype.kind in "OSU":
+        raise TypeError("the samples are not all numbers of at most 64 bits")
+    return _finished(result, style, outbox)
+
+
+def number_lists(samples: Sequence[list[Any]], style: Style, outbox: Any) -> Any:
+    """Pad lists of numbers, which may be nested. An empty one takes the dtype and rank of the others."""
+    rows = [np.array(sample) for sample in samples]
+    model = next((row for row in rows if row.size), np.array(style.fill, ndmin=1))
+    empty = np.empty((0,) * model.ndim, model.dtype)
+    return arrays([empty if row.shape == (0,) else row for row in rows], style, outbox)

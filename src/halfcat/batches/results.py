@@ -1,0 +1,99 @@
+"""Memory for one field of a batch, seen from both hosts: the samples may be of one, the batch of the other."""
+
+import ctypes
+import math
+import sys
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+from halfcat.buffer import uninitialised
+from halfcat.plan.shapes import Shape
+
+#: From this size a field goes into a worker's shared memory. Trades a block's upkeep against the pipe.
+SHARED_BYTES = 16 * 1024
+
+# Bytes at an address. One type serves for every length, since ctypes would make a class for each.
+_Memory = ctypes.c_char * (sys.maxsize // 2)
+
+
+@cache
+def library(host: str) -> Any:
+    try:
+        return import_module(host)
+    except ModuleNotFoundError as error:
+        error.add_note('Batches are torch tensors by default. hc.Collator(to="numpy") needs no torch.')
+        raise
+
+
+def name_of(dtype: Any) -> str:
+    """The name that a dtype, a scalar type or a name has in both hosts."""
+    if isinstance(dtype, str) or type(dtype).__module__ == "torch":
+        return str(dtype).removeprefix("torch.")
+    return np.dtype(dtype).name
+
+
+@cache
+def dtype_in(host: str, dtype: Any) -> Any:
+    """The host's dtype of the same name, in the machine's byte order."""
+    name = name_of(dtype)
+    if host == "torch":
+        found = getattr(library("torch"), name, None)
+    else:  # ml_dtypes takes half a second to import
+        kind = getattr(np, name, None) or getattr(import_module("ml_dtypes"), name, None)
+        found = np.dtype(kind) if isinstance(kind, type) else None
+    if not isinstance(found, library(host).dtype):
+        raise TypeError(f"{host} has no dtype {name}")
+    return found
+
+
+@cache
+def is_floating(dtype: Any) -> bool:
+    return name_of(dtype).startswith(("float", "bfloat"))
+
+
+@cache
+def is_numeric(dtype: Any) -> bool:
+    return is_floating(dtype) or name_of(dtype).startswith(("bool", "int", "uint", "complex"))
+
+
+def worker_outbox() -> ModuleType | None:
+    """The ``outbox`` module, in a DataLoader worker."""
+    data = sys.modules.get("torch.utils.data")
+    if data is None or data.get_worker_info() is None:
+        return None
+    return _outbox()
+
+
+@cache
+def _outbox() -> ModuleType:
+    outbox = import_module("halfcat.batches.outbox")
+    outbox.start()
+    return outbox
+
+
+def _typed(host: str, raw: np.ndarray, shape: Shape, dtype: Any) -> Any:
+    if host == "numpy":
+        return np.ndarray(shape, dtype_in(host, dtype), raw)
+    return library(host).frombuffer(raw, dtype=dtype_in(host, dtype)).view(shape)
+
+
+def allocate(shape: Shape, dtype: Any, to: str, source: str, outbox: Any) -> tuple[Any, Any]:
+    """A row-major array of host ``to``, and one of host ``source`` to fill it through and then drop."""
+    dtype = dtype_in(to, dtype)
+    nbytes = math.prod(shape) * dtype.itemsize
+    if outbox and nbytes >= SHARED_BYTES and outbox.start():
+        raw = outbox.take(nbytes)
+        result = _typed(to, raw, shape, dtype)
+        return result, result if source == to else _typed(source, raw, shape, dtype)
+    result = uninitialised(library(to), shape, dtype)
+    if source == to:
+        return result, result
+    if to == "numpy" and nbytes:
+        return result, _typed(source, result.reshape(-1).view(np.uint8), shape, dtype)
+    if to == "torch" and (address := result.data_ptr()):  # after .numpy(), a tensor could never be resized
+        return result, np.ndarray(shape, dtype_in(source, dtype), _Memory.from_address(address))
+    return result, uninitialised(library(source), shape, dtype_in(source, dtype))
