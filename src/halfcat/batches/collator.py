@@ -5,7 +5,7 @@ import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
 from numbers import Number
-from operator import attrgetter, index, itemgetter
+from operator import attrgetter, index
 from typing import Any, Literal
 
 import numpy as np
@@ -80,16 +80,26 @@ def _wrong_kind(samples: Sequence[Any], i: int, path: Path) -> TypeError:
     return TypeError(f"in {_place(path)}, sample {i} has type {kind}, but sample 0 has {needed}")
 
 
-def _column(samples: Sequence[Any], get: Callable[[Any], Any], path: Path) -> list[Any]:
-    """What each sample has in the field at ``path``."""
-    column: list[Any] = []
+def _column(samples: Sequence[Any], path: Path) -> list[Any]:
+    """What each of these mappings has under the last key of ``path``."""
+    key = path[-1]
     try:
-        column.extend(map(get, samples))
-    except KeyError:
-        raise KeyError(f"sample {len(column)} has no {_place(path)}, but sample 0 has") from None
-    except (AttributeError, IndexError, TypeError) as error:
-        raise _wrong_kind(samples, len(column), path[:-1]) from error
-    return column
+        return [sample[key] for sample in samples]
+    except (LookupError, TypeError):
+        for i, sample in enumerate(samples):
+            if not isinstance(sample, Mapping):
+                raise _wrong_kind(samples, i, path[:-1]) from None
+            if key not in sample:
+                raise KeyError(f"sample {i} has no {_place(path)}, but sample 0 has") from None
+        raise
+
+
+def _attribute(samples: Sequence[Any], path: Path) -> list[Any]:
+    try:
+        return list(map(attrgetter(path[-1]), samples))
+    except AttributeError as error:
+        i = [hasattr(sample, path[-1]) for sample in samples].index(False)
+        raise _wrong_kind(samples, i, path[:-1]) from error
 
 
 def _columns(samples: Sequence[Any], path: Path) -> list[tuple[Any, ...]]:
@@ -100,9 +110,8 @@ def _columns(samples: Sequence[Any], path: Path) -> list[tuple[Any, ...]]:
             if not isinstance(sample, Sequence):
                 raise _wrong_kind(samples, i, path) from None
             if len(sample) != len(samples[0]):
-                raise ShapeError(
-                    f"in {_place(path)}, sample {i} has length {len(sample)}, but sample 0 has {len(samples[0])}"
-                ) from None
+                lengths = f"sample {i} has length {len(sample)}, but sample 0 has {len(samples[0])}"
+                raise ShapeError(f"in {_place(path)}, {lengths}") from None
         raise
 
 
@@ -150,27 +159,27 @@ class _Walk:
             return _by_torch
         if kind in _JOINS:
             return _JOINS[kind]
+        if is_tensor(first):
+            return fields.arrays
         if kind is list and style.fill is not None:
             return fields.number_lists if _holds_numbers(next(filter(None, samples), first)) else None
         if kind is dict or kind is tuple:
             return None
-        if is_tensor(first):
-            return fields.arrays
         return next((join for base, join in _JOINS.items() if isinstance(first, base)), None)
 
     def _named(
-        self, samples: Sequence[Any], names: Iterable[Any], getter: Any, style: Style, path: Path
+        self, samples: Sequence[Any], names: Iterable[Any], column: Any, style: Style, path: Path
     ) -> dict[Any, Any]:
         parts = {}
         for name in names:
             inner = (*path, name)
-            parts[name] = self.field(_column(samples, getter(name), inner), style, inner)
+            parts[name] = self.field(column(samples, inner), style, inner)
         return parts
 
     def _container(self, samples: Sequence[Any], style: Style, path: Path) -> Any:
         first = samples[0]
         if isinstance(first, Mapping):
-            return _rebuilt(first, self._named(samples, first, itemgetter, style, path))
+            return _rebuilt(first, self._named(samples, first, _column, style, path))
         if isinstance(first, Sequence):
             is_named = isinstance(first, tuple) and hasattr(first, "_fields")
             names = first._fields if is_named else range(len(first))  # type: ignore[attr-defined]
@@ -182,7 +191,7 @@ class _Walk:
         if dataclasses.is_dataclass(type(first)):
             clone = copy.copy(first)  # without __init__, whose checks are meant for one sample
             present = [field.name for field in dataclasses.fields(first) if hasattr(first, field.name)]
-            for name, part in self._named(samples, present, attrgetter, style, path).items():
+            for name, part in self._named(samples, present, _attribute, style, path).items():
                 object.__setattr__(clone, name, part)
             return clone
         raise TypeError(

@@ -8,7 +8,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfcat.batches.results import SHARED_BYTES, allocate, dtype_in, is_floating, is_numeric, library
+from halfcat.batches.results import (
+    SHARED_BYTES,
+    allocate,
+    dtype_in,
+    is_floating,
+    is_numeric,
+    is_plain,
+    library,
+    with_content,
+)
 from halfcat.hosts import host_of, is_tensor
 from halfcat.hosts.numpy.host import NUMPY
 from halfcat.joins import stack
@@ -53,15 +62,6 @@ def _have_one_dtype(samples: Sequence[Any]) -> bool:
         return False
 
 
-def _is_plain(array: Any) -> bool:
-    """Whether bytes in CPU memory are all that there is to it."""
-    if not is_tensor(array):
-        return is_numeric(array.dtype) and (type(array) is np.ndarray or type(array) is np.memmap)
-    torch = library("torch")
-    plain = type(array) is torch.Tensor and array.is_cpu and array.layout is torch.strided
-    return plain and not (array.requires_grad or array.is_nested or array.is_quantized)
-
-
 def _converted(sample: Any, to: str) -> Any:
     if host_of(sample).name == to and hasattr(sample, "dtype"):
         return sample
@@ -75,7 +75,7 @@ def _finished(result: Any, style: Style, outbox: Any) -> Any:
     if style.dtype and is_floating(result.dtype):
         dtype = dtype_in(style.to, style.dtype)
         result = result.to(dtype) if style.to == "torch" else result.astype(dtype)
-    if outbox and _is_plain(result) and result.nbytes >= SHARED_BYTES:
+    if outbox and is_plain(result) and result.nbytes >= SHARED_BYTES:
         return _into_new([result], Style(to=style.to), outbox)[0]
     return result
 
@@ -100,28 +100,34 @@ def arrays(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     if host.name == to:
         if not (style.dtype or outbox):
             return _join(samples, style)
-        if _is_plain(first) and _have_one_dtype(samples):
+        if (
+            not style.dtype
+            and style.fill is None
+            and is_plain(first)
+            and first.nbytes * len(samples) < SHARED_BYTES
+        ):
+            result = _join(samples, style)
+        elif is_plain(first) and _have_one_dtype(samples):
             result = _into_new(samples, style, outbox)
         else:
             result = _finished(_join(samples, style), style, outbox)
     elif not is_numeric(first.dtype):
         raise TypeError(f"samples of dtype {first.dtype} cannot be converted to {to}")
     elif _have_one_dtype(samples):
-        unwrap = host is NUMPY and not _is_plain(first)
+        unwrap = host is NUMPY and not is_plain(first)
         result = _into_new(list(map(np.asarray, samples)) if unwrap else samples, style, outbox)
     else:
         result = _finished(_join([_converted(sample, to) for sample in samples], style), style, outbox)
     if outbox and host.loaded and is_numeric(first.dtype):
-        like = Style(None if style.fill is None else 1, dtype=style.dtype, to=to)
-        outbox.prepare_next_workers(rehearse, host.name, first.dtype, like)
+        outbox.prepare_next_workers(rehearse, host.name, first.dtype, style.fill is not None, style.dtype, to)
     return result
 
 
-def rehearse(host: str, dtype: Any, style: Style) -> None:
+def rehearse(host: str, dtype: Any, padded: bool, cast: str | None, to: str) -> None:
     """Load the code that such a field needs."""
     sample = library(host).empty(TINY_BYTES, dtype=dtype, device="cpu")
     sample[:] = 1
-    arrays([sample, sample], style, None)
+    arrays([sample, sample], Style(1 if padded else None, dtype=cast, to=to), None)
 
 
 def _packed(samples: Sequence[Any]) -> tuple[Any, bytes] | None:
@@ -134,8 +140,11 @@ def _packed(samples: Sequence[Any]) -> tuple[Any, bytes] | None:
             return "int64", struct.pack(f"{size}q", *samples)
     except struct.error:  # a float among integers, an integer beyond 64 bits, or no number at all
         return None
-    if (kind is bool or issubclass(kind, np.generic)) and countOf(map(type, samples), kind) == size:
-        return (kind, np.fromiter(samples, kind, size).tobytes()) if is_numeric(kind) else None
+    if countOf(map(type, samples), kind) == size:
+        if kind is bool:
+            return "bool", bytes(samples)
+        if issubclass(kind, np.generic) and is_numeric(kind):
+            return kind, np.fromiter(samples, kind, size).tobytes()
     return None
 
 
@@ -143,13 +152,10 @@ def numbers(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     """Python or NumPy scalars, in the dtype that ``default_collate`` gives them."""
     if packed := _packed(samples):
         dtype, content = packed
-        result, out = allocate((len(samples),), dtype, style.to, "numpy", outbox)
-        out[:] = np.frombuffer(content, out.dtype)
-        return _finished(result, style, outbox) if style.dtype and is_floating(dtype) else result
-    if style.to == "torch":
-        return _finished(library("torch").tensor(samples, device="cpu"), style, outbox)
-    result = np.array(samples)
-    if result.dtype.kind in "OSU":
+        result = with_content(style.to, dtype, content)
+    elif style.to == "torch":
+        result = library("torch").tensor(samples, device="cpu")
+    elif not is_numeric((result := np.array(samples)).dtype):
         raise TypeError("the samples are not all numbers of at most 64 bits")
     return _finished(result, style, outbox)
 

@@ -14,6 +14,7 @@ from halfcat.batches.block import HEADER_BYTES, HELD, RETURNED, Block, Region, T
 #: A program that keeps more blocks than this gets copies. Trades a copy against running out of mappings.
 MOST_HELD = 1024
 
+_CPU = torch.device("cpu")
 # The loans that are in use here, by block and number.
 _held: dict[tuple[Ticket, int], Block] = {}
 # Mappings kept for the next loan, by worker. They go when the DataLoader's iterator drops that Process.
@@ -56,9 +57,14 @@ def storage_over(raw: np.ndarray) -> torch.UntypedStorage:
 
 
 def storage_with(content: bytes) -> torch.UntypedStorage:
-    storage = torch.UntypedStorage(len(content), device="cpu")
+    storage = torch.UntypedStorage(len(content), device=_CPU)
     ctypes.memmove(storage.data_ptr(), content, len(content))
     return storage
+
+
+def tensor_in(storage: torch.UntypedStorage, dtype: str, *place: Any) -> torch.Tensor:
+    """``place`` is the offset, the shape and the strides."""
+    return torch.empty(0, dtype=getattr(torch, dtype), device=_CPU).set_(storage, *place)
 
 
 def last_of(*values: Any) -> Any:

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.multiprocessing.reductions import reduce_storage
+from torch.multiprocessing.reductions import reduce_storage, reduce_tensor
 
 from halfcat.batches import inbox
 from halfcat.batches.block import HEADER_BYTES, LOANS, SENT, Block, Region, size_for
+from halfcat.batches.results import is_plain, name_of
 
 #: Storages up to this size go through the pipe, which for them costs less than new shared memory.
 INLINE_BYTES = 128 * 1024
@@ -141,6 +142,14 @@ def _reduce_storage(storage: torch.UntypedStorage) -> Reduced:
     return reduce_storage(storage)
 
 
+def _reduce_tensor(tensor: torch.Tensor) -> Reduced:
+    """What torch does for a plain tensor, in a third of the time."""
+    if not is_plain(tensor) or tensor.is_conj() or tensor.is_neg():
+        return reduce_tensor(tensor)
+    place = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    return inbox.tensor_in, (tensor.untyped_storage(), name_of(tensor.dtype), *place)
+
+
 def _reduce_array(array: np.ndarray) -> Reduced:
     parcel: Any = array
     while isinstance(parcel, np.ndarray):
@@ -162,6 +171,7 @@ def _before_fork() -> None:
 def start() -> bool:
     """Register the reducers, and say whether the trainer can open this worker's blocks."""
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
+    ForkingPickler.register(torch.Tensor, _reduce_tensor)
     ForkingPickler.register(np.ndarray, _reduce_array)
     trainer = multiprocessing.parent_process()
     # /proc guards a process's links alike, so this fails if the two have come to differ in their rights.

@@ -1,4 +1,4 @@
-"""Memory for one field of a batch, seen from both hosts: the samples may be of one, the batch of the other."""
+"""The dtype and memory of a field, in both hosts: the samples may be of one, and the batch of the other."""
 
 import ctypes
 import math
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from halfcat.buffer import uninitialised
+from halfcat.hosts import is_tensor
 from halfcat.plan.shapes import Shape
 
 #: From this size a field goes into a worker's shared memory. Trades a block's upkeep against the pipe.
@@ -29,6 +30,7 @@ def library(host: str) -> Any:
         raise
 
 
+@cache
 def name_of(dtype: Any) -> str:
     """The name that a dtype, a scalar type or a name has in both hosts."""
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":
@@ -60,6 +62,15 @@ def is_numeric(dtype: Any) -> bool:
     return is_floating(dtype) or name_of(dtype).startswith(("bool", "int", "uint", "complex"))
 
 
+def is_plain(array: Any) -> bool:
+    """Whether bytes in CPU memory are all that there is to it."""
+    if not is_tensor(array):
+        return is_numeric(array.dtype) and (type(array) is np.ndarray or type(array) is np.memmap)
+    torch = library("torch")
+    plain = type(array) is torch.Tensor and array.is_cpu and array.layout is torch.strided
+    return plain and not (array.requires_grad or array.is_nested or array.is_quantized)
+
+
 def worker_outbox() -> ModuleType | None:
     """The ``outbox`` module, in a DataLoader worker."""
     data = sys.modules.get("torch.utils.data")
@@ -72,7 +83,16 @@ def worker_outbox() -> ModuleType | None:
 def _outbox() -> ModuleType:
     outbox = import_module("halfcat.batches.outbox")
     outbox.start()
+    outbox.prepare_next_workers(import_module, outbox.__name__)
     return outbox
+
+
+def with_content(host: str, dtype: Any, content: bytes) -> Any:
+    """A vector that owns a copy of these bytes."""
+    dtype = dtype_in(host, dtype)
+    if host == "numpy":
+        return np.frombuffer(content, dtype).copy()
+    return library(host).frombuffer(bytearray(content), dtype=dtype).clone()
 
 
 def _typed(host: str, raw: np.ndarray, shape: Shape, dtype: Any) -> Any:
