@@ -11,6 +11,7 @@ from halfcat.cuts import chunk, split, unstack
 from halfcat.errors import AxisError, ShapeError
 from halfcat.explanation import explain
 from halfcat.joins import cat, stack
+from halfcat.padding import pad_stack
 from halfcat.settings import options
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ __all__ = [
     "empty_cache",
     "explain",
     "options",
+    "pad_stack",
     "split",
     "stack",
     "unstack",

@@ -22,7 +22,7 @@ from halfcat.hosts import host_of, is_tensor
 from halfcat.hosts.numpy.host import NUMPY
 from halfcat.joins import stack
 from halfcat.padding import pad_stack
-from halfcat.plan.shapes import Shape
+from halfcat.plan.shapes import Shape, padded_shape
 from halfcat.plan.verdicts import TINY_BYTES
 
 #: After this many fields even tiny ones load the kernels: a loader is running, and many more will follow.
@@ -51,8 +51,7 @@ def _join(samples: Sequence[Any], style: Style, out: Any = None) -> Any:
 def _batch_shape(samples: Sequence[Any], style: Style) -> Shape:
     if style.fill is None or not samples[0].ndim:
         return (len(samples), *samples[0].shape)
-    length, *others = map(max, zip(*map(_shape_of, samples), strict=True))
-    return (len(samples), length + -length % style.multiple, *others)
+    return (len(samples), *padded_shape(list(map(_shape_of, samples)), style.multiple))
 
 
 def _have_one_dtype(samples: Sequence[Any]) -> bool:
