@@ -129,6 +129,8 @@ def test_bad_first_inputs_and_options():
         hc.Buffer().append(np.ma.masked_all(2))
     with pytest.raises(TypeError, match="cannot be cast"):
         hc.Buffer(dtype=np.int32).append(np.ones(2))
+    with pytest.raises(TypeError, match=r"must be a torch\.dtype"):
+        hc.Buffer(dtype="float16").append(torch.ones(2))
     with pytest.raises(ValueError, match="window"):
         hc.Buffer(window=0)
 

@@ -139,6 +139,8 @@ class Buffer:
     def _dtype_with(self, x: Any) -> Any:
         held = self._storage
         if self._dtype is not None:
+            if is_tensor(x) and type(self._dtype) is not type(x.dtype):
+                raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {self._dtype!r}")
             return self._dtype if is_tensor(x) else np.dtype(self._dtype)
         dtype = host_of(x).promote(x.dtype if held is None else held.dtype, x.dtype)
         if dtype is None:

@@ -1,7 +1,7 @@
 """``collate`` and ``Collator`` in one process."""
 
 import pickle
-from collections import OrderedDict, UserList, defaultdict, deque, namedtuple
+from collections import OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
 from dataclasses import dataclass
 from types import MappingProxyType
 
@@ -124,6 +124,15 @@ def test_dataclasses_are_rebuilt_without_their_checks():
     assert samples[0].label == 0
 
 
+def test_a_mapping_that_wraps_a_dict_is_not_overwritten_by_its_batch():
+    class Wrapper(UserDict):
+        __copy__ = None  # so that a copy shares the dict
+
+    samples = [Wrapper(a=1), Wrapper(a=2)]
+    assert hc.collate(samples)["a"].tolist() == [1, 2]
+    assert samples[0].data == {"a": 1}
+
+
 def test_types_registered_with_torch_are_honoured(monkeypatch):
     monkeypatch.setitem(default_collate_fn_map, set, lambda batch, collate_fn_map: set.union(*batch))
     assert hc.collate([{"tags": {1}}, {"tags": {2}}]) == {"tags": {1, 2}}
@@ -147,6 +156,7 @@ def test_types_registered_with_torch_are_honoured(monkeypatch):
         ([{"a": None}], TypeError, "field 'a', sample 0 has type NoneType"),
         ([{"a": np.array(["x"])}], TypeError, "(?s)dtype <U1 cannot be converted to torch.*field 'a'"),
         ([{"a": 2**70}], (RuntimeError, ValueError), "(?s)Overflow.*field 'a'"),
+        ({"a": [1, 2]}, TypeError, "a sequence of samples, not a dict"),
         ([], hc.ShapeError, "no samples"),
     ],
 )

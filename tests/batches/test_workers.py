@@ -68,7 +68,7 @@ def kernels_loaded_before_any_fork():
         hc.collate(samples(2, convert=convert))
 
 
-@pytest.mark.parametrize("length", [3, LARGE, 600_000])
+@pytest.mark.parametrize("length", [0, 3, LARGE, 600_000])
 @pytest.mark.parametrize("to", ["torch", "numpy"])
 @pytest.mark.parametrize("convert", [np.asarray, torch.tensor])
 def test_workers_give_what_the_trainer_would(convert, to, length):
@@ -213,6 +213,24 @@ def test_a_worker_may_keep_batches_and_send_them_again():
     assert all(is_intact(old) and old["i"][0] == 0 and is_intact(new) for old, new in pairs)
 
 
+def test_other_tensors_of_a_worker_arrive_as_torch_would_send_them():
+    def others():
+        plain = torch.arange(6.0).reshape(2, 3)
+        return (
+            plain,
+            plain.T[1:],
+            plain.to_sparse(),
+            torch.nn.Parameter(plain * 2),
+            torch.ones(1, device="meta"),
+        )
+
+    ((_, received),) = loader(samples(2), lambda batch: (hc.collate(batch), others()))
+    torch.testing.assert_close(received, others(), check_stride=True)
+    assert [x.requires_grad for x in received] == [False, False, False, True, False]
+    received[0].zero_()
+    assert not received[1].any()
+
+
 def test_tensors_that_are_shared_already_stay_shared():
     counter = torch.zeros(1).share_memory_()
     ((_, received),) = loader(samples(2), lambda batch: (hc.collate(batch), counter))
@@ -313,7 +331,8 @@ def test_workers_of_later_epochs_inherit_the_compiled_code():
         def collate(batch):
             return "llvmlite" in sys.modules, hc.collate(batch)
         data = [np.ones({LARGE}, np.float16)] * 2
-        loader = torch.utils.data.DataLoader(data, 2, num_workers=1, collate_fn=collate, multiprocessing_context="fork")
+        torch.multiprocessing.set_start_method("fork")
+        loader = torch.utils.data.DataLoader(data, 2, num_workers=1, collate_fn=collate)
         print([inherited for epoch in range(2) for inherited, _ in loader])
         print("ml_dtypes" in sys.modules, reducers == ForkingPickler._extra_reducers)
     """

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import sys
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
 from numbers import Number
 from operator import attrgetter, index
@@ -123,6 +124,13 @@ def _rebuilt(model: Any, parts: Any) -> Any:
         if not isinstance(model, MutableMapping | MutableSequence):
             return type(model)(parts)
         clone: Any = copy.copy(model)  # it may have attributes of its own
+        for name, value in getattr(clone, "__dict__", {}).items():
+            if type(value) in (
+                dict,
+                list,
+                OrderedDict,
+            ):  # where it keeps its items, which are still the sample's
+                clone.__dict__[name] = copy.copy(value)
         for key, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
             clone[key] = part
     except TypeError:
@@ -241,6 +249,8 @@ class Collator:
         self._style = Style(everywhere, side, index(multiple), dtype, to)
 
     def __call__(self, batch: Sequence[Any]) -> Any:
+        if type(batch) is not list and isinstance(batch, Mapping | str):
+            raise TypeError(f"the batch must be a sequence of samples, not a {type(batch).__name__}")
         if not len(batch):
             raise ShapeError("the batch has no samples")
         samples = batch if type(batch) is tuple else list(batch)

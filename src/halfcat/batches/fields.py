@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from itertools import count
 from operator import attrgetter, countOf
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -28,7 +28,7 @@ from halfcat.plan.verdicts import TINY_BYTES
 #: After this many fields even tiny ones load the kernels: a loader is running, and many more will follow.
 WARM_AFTER = 64
 
-_dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
+_dtype_of = attrgetter("dtype")
 _fields_joined = count()
 
 
@@ -36,7 +36,7 @@ class Style(NamedTuple):
     """A Collator's options, as they apply to one field."""
 
     fill: Any = None  # None where the field is not padded
-    side: str = "right"
+    side: Literal["left", "right"] = "right"
     multiple: int = 1
     dtype: str | None = None
     to: str = "torch"
@@ -49,9 +49,14 @@ def _join(samples: Sequence[Any], style: Style, out: Any = None) -> Any:
 
 
 def _batch_shape(samples: Sequence[Any], style: Style) -> Shape:
-    if style.fill is None or not samples[0].ndim:
-        return (len(samples), *samples[0].shape)
-    return (len(samples), *padded_shape(list(map(_shape_of, samples)), style.multiple))
+    first = samples[0]
+    if style.fill is None or not first.ndim:
+        return (len(samples), *first.shape)
+    if first.ndim == 1:  # a count is read several times as fast as a shape
+        shapes = [(max(map(type(first).numel if is_tensor(first) else len, samples)),)]
+    else:
+        shapes = [sample.shape for sample in samples]
+    return (len(samples), *padded_shape(shapes, style.multiple))
 
 
 def _have_one_dtype(samples: Sequence[Any]) -> bool:
@@ -124,8 +129,7 @@ def arrays(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
 
 def rehearse(host: str, dtype: Any, padded: bool, cast: str | None, to: str) -> None:
     """Load the code that such a field needs."""
-    sample = library(host).empty(TINY_BYTES, dtype=dtype, device="cpu")
-    sample[:] = 1
+    sample = library(host).zeros(TINY_BYTES, dtype=dtype, device="cpu")
     arrays([sample, sample], Style(1 if padded else None, dtype=cast, to=to), None)
 
 
@@ -142,7 +146,7 @@ def _packed(samples: Sequence[Any]) -> tuple[Any, bytes] | None:
     if countOf(map(type, samples), kind) == size:
         if kind is bool:
             return "bool", bytes(samples)
-        if issubclass(kind, np.generic) and is_numeric(kind):
+        if isinstance(samples[0], np.generic) and is_numeric(samples[0].dtype):
             return kind, np.fromiter(samples, kind, size).tobytes()
     return None
 

@@ -15,10 +15,10 @@ from halfcat.hosts import is_tensor
 from halfcat.plan.shapes import Shape
 
 #: From this size a field goes into a worker's shared memory. Trades a block's upkeep against the pipe.
-SHARED_BYTES = 16 * 1024
+SHARED_BYTES = 32 * 1024
 
 # Bytes at an address. One type serves for every length, since ctypes would make a class for each.
-_Memory = ctypes.c_char * (sys.maxsize // 2)
+_Memory: Any = ctypes.c_char * (sys.maxsize // 2)
 
 
 @cache

@@ -81,21 +81,23 @@ def _works(settings: Settings) -> Iterator[Work]:
     )
 
 
+def _fields(batch: Any) -> list[Any]:
+    return list(batch.values() if isinstance(batch, dict) else batch)
+
+
 def _read(batch: Any) -> int:
     """A checksum that touches every cache line of the batch."""
     total = 0
-    for tensor in batch.values() if isinstance(batch, dict) else batch:
+    for tensor in _fields(batch):
         total += int(tensor.numpy().reshape(-1).view(np.uint8)[1::CACHE_LINE].sum(dtype=np.uint32))
     return total
 
 
-def _epoch(samples: list[Any], work: Work, workers: int, collate: Callable[[Any], Any]) -> list[int]:
+def _epoch(samples: list[Any], work: Work, workers: int, collate: Callable[[Any], Any]) -> list[Any]:
+    """The checksum of each batch, and the last batch itself."""
     loader = torch.utils.data.DataLoader(samples, work.batch_size, num_workers=workers, collate_fn=collate)
-    return [_read(batch) for batch in loader]
-
-
-def _nbytes(sample: Any) -> int:
-    return sum(getattr(part, "nbytes", 8) for part in (sample.values() if type(sample) is dict else sample))
+    checksums = [_read(last := batch) for batch in loader]
+    return [np.array(checksums), *_fields(last)]
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -104,12 +106,11 @@ def cases(settings: Settings) -> Iterator[Case]:
         numbers = range(DISTINCT_BATCHES * work.batch_size)
         data = {host: [work.sample(host, i) for i in numbers] * repeats for host in HOSTS}
         peer = _torch_padded if work.group == "tokens" else torch.utils.data.default_collate
+        nbytes = sum(getattr(part, "nbytes", 8) for sample in data["numpy"] for part in _fields(sample))
         for workers in (0, 1, 2):
             epochs = {host: partial(_epoch, data[host], work, workers) for host in HOSTS}
             contests = [
-                Contest(host, partial(epoch, work.ours), {"torch": partial(epoch, peer)}, list.__eq__)
+                Contest(host, partial(epoch, work.ours), {"torch": partial(epoch, peer)})
                 for host, epoch in epochs.items()
             ]
-            yield Case(
-                work.group, f"{work.name}, {workers} workers", sum(map(_nbytes, data["numpy"])), contests
-            )
+            yield Case(work.group, f"{work.name}, {workers} workers", nbytes, contests)
