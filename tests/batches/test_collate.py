@@ -106,7 +106,18 @@ def test_a_batch_is_an_ordinary_tensor(host, length):
 def test_gradients_reach_the_samples():
     sample = torch.ones(2, requires_grad=True)
     hc.Collator(dtype=torch.float16)([sample, sample]).sum().backward()
-    assert sample.grad.tolist() == [2, 2]
+    hc.Collator(dtype=torch.float16)([torch.ones(2), sample]).sum().backward()
+    assert sample.grad.tolist() == [3, 3]
+
+
+def test_numpy_batches_of_scalars():
+    collator = hc.Collator(to="numpy")
+    for samples in ([1, 2.5], [True, False], [np.datetime64("2020-01-01")] * 2, [np.float16(1), np.int32(2)]):
+        assert_same(collator(samples), np.array(samples))
+    with pytest.raises(OverflowError):
+        collator([2**63, 1])
+    with pytest.raises(TypeError, match="sample 1 has type NoneType"):
+        collator([1, None])
 
 
 def test_dataclasses_are_rebuilt_without_their_checks():

@@ -119,6 +119,12 @@ def test_the_error_is_the_same_with_workers():
         traceback.clear_frames(caught.tb)  # collected in a cycle, the iterator waits 5 s for its worker
 
 
+def test_samples_that_require_gradients_are_an_error_and_not_a_hang():
+    with pytest.raises(RuntimeError, match="detach them") as caught:
+        list(loader([torch.ones(1, requires_grad=True)] * 2))
+    traceback.clear_frames(caught.tb)
+
+
 VIEWS = {
     "slice": (lambda x: x[1, 5:], lambda view: view[-1]),
     "detached": (torch.Tensor.detach, lambda view: view[1, -1]),
@@ -213,6 +219,7 @@ def test_a_worker_may_keep_batches_and_send_them_again():
     assert all(is_intact(old) and old["i"][0] == 0 and is_intact(new) for old, new in pairs)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
 def test_other_tensors_of_a_worker_arrive_as_torch_would_send_them():
     def others():
         plain = torch.arange(6.0).reshape(2, 3)

@@ -157,7 +157,8 @@ class _Walk:
             cause = _misfit(samples, style.fill is not None, path) if join in _JOINS.values() else None
             if cause:
                 raise cause from None
-            error.add_note(f"This was in {_place(path)}.")
+            if path:
+                error.add_note(f"This was in {_place(path)}.")
             raise
 
     def _join_for(self, samples: Sequence[Any], style: Style) -> Join | None:

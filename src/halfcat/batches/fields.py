@@ -42,10 +42,10 @@ class Style(NamedTuple):
     to: str = "torch"
 
 
-def _join(samples: Sequence[Any], style: Style, out: Any = None) -> Any:
+def _join(samples: Sequence[Any], style: Style, **target: Any) -> Any:
     if style.fill is None or not samples[0].ndim:
-        return stack(samples, out=out)
-    return pad_stack(samples, fill=style.fill, side=style.side, multiple=style.multiple, out=out)
+        return stack(samples, **target)
+    return pad_stack(samples, fill=style.fill, side=style.side, multiple=style.multiple, **target)
 
 
 def _batch_shape(samples: Sequence[Any], style: Style) -> Shape:
@@ -90,40 +90,49 @@ def _into_new(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     dtype = dtype_in(host.name, style.dtype if style.dtype and is_floating(own) else own)
     if host is NUMPY and own != dtype and not host.can_cast(own, dtype):  # as from bfloat16 to float16
         samples = [sample.astype(dtype) for sample in samples]
+    if host.name == style.to and not outbox:
+        return _join(samples, style, dtype=dtype)
     result, out = allocate(_batch_shape(samples, style), dtype, style.to, host.name, outbox)
     _join(samples, style, out=out)
     return result
 
 
+def _within_host(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
+    first = samples[0]
+    if not (style.dtype or outbox):
+        return _join(samples, style)
+    if is_plain(first):
+        if not style.dtype and style.fill is None and first.nbytes * len(samples) < SHARED_BYTES:
+            return _join(samples, style)
+        if _have_one_dtype(samples):
+            return _into_new(samples, style, outbox)
+    return _finished(_join(samples, style), style, outbox)
+
+
+def _between_hosts(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
+    first = samples[0]
+    if not is_numeric(first.dtype):
+        raise TypeError(f"samples of dtype {first.dtype} cannot be converted to {style.to}")
+    if not _have_one_dtype(samples):
+        return _finished(_join([_converted(sample, style.to) for sample in samples], style), style, outbox)
+    if style.to == "torch" and not is_plain(first):
+        samples = list(map(np.asarray, samples))
+    return _into_new(samples, style, outbox)
+
+
 def arrays(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     """Stack or pad arrays or tensors. ``outbox`` is None outside a worker."""
-    first, to = samples[0], style.to
-    host = host_of(first)
+    host, dtype = host_of(samples[0]), samples[0].dtype
     if next(_fields_joined) >= WARM_AFTER:
         host.tiny_bytes = 0
-    if host.name == to:
-        if not (style.dtype or outbox):
-            return _join(samples, style)
-        if (
-            not style.dtype
-            and style.fill is None
-            and is_plain(first)
-            and first.nbytes * len(samples) < SHARED_BYTES
-        ):
-            result = _join(samples, style)
-        elif is_plain(first) and _have_one_dtype(samples):
-            result = _into_new(samples, style, outbox)
-        else:
-            result = _finished(_join(samples, style), style, outbox)
-    elif not is_numeric(first.dtype):
-        raise TypeError(f"samples of dtype {first.dtype} cannot be converted to {to}")
-    elif _have_one_dtype(samples):
-        unwrap = host is NUMPY and not is_plain(first)
-        result = _into_new(list(map(np.asarray, samples)) if unwrap else samples, style, outbox)
-    else:
-        result = _finished(_join([_converted(sample, to) for sample in samples], style), style, outbox)
-    if outbox and host.loaded and is_numeric(first.dtype):
-        outbox.prepare_next_workers(rehearse, host.name, first.dtype, style.fill is not None, style.dtype, to)
+    result = (_within_host if host.name == style.to else _between_hosts)(samples, style, outbox)
+    if outbox:
+        # Pickling it would fail in a thread that nobody watches, and the trainer would wait for ever.
+        if getattr(result, "requires_grad", False):
+            raise RuntimeError("the samples require gradients, which cannot leave a worker: detach them")
+        if host.loaded and is_numeric(dtype):
+            padded = style.fill is not None
+            outbox.prepare_next_workers(rehearse, host.name, dtype, padded, style.dtype, style.to)
     return result
 
 
@@ -156,16 +165,26 @@ def numbers(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     if packed := _packed(samples):
         dtype, content = packed
         result = with_content(style.to, dtype, content)
+    elif isinstance(samples[0], np.generic):
+        return arrays(samples, style, outbox)
     elif style.to == "torch":
         result = library("torch").tensor(samples, device="cpu")
-    elif not is_numeric((result := np.array(samples)).dtype):
-        raise TypeError("the samples are not all numbers of at most 64 bits")
+    else:
+        are_ints = countOf(map(type, samples), int) == len(samples)  # NumPy would round huge ones to floats
+        result = np.array(samples, np.int64 if are_ints else None)
+        if not is_numeric(result.dtype):
+            raise TypeError("the samples are not all numbers of at most 64 bits")
     return _finished(result, style, outbox)
+
+
+def _as_array(values: Sequence[Any]) -> np.ndarray:
+    packed = _packed(values) if len(values) else None
+    return np.frombuffer(packed[1], packed[0]) if packed else np.array(values)
 
 
 def number_lists(samples: Sequence[list[Any]], style: Style, outbox: Any) -> Any:
     """Pad lists of numbers, which may be nested. An empty one takes the dtype and rank of the others."""
-    rows = [np.array(sample) for sample in samples]
+    rows = [_as_array(sample) for sample in samples]
     model = next((row for row in rows if row.size), np.array(style.fill, ndmin=1))
     empty = np.empty((0,) * model.ndim, model.dtype)
     return arrays([empty if row.shape == (0,) else row for row in rows], style, outbox)
