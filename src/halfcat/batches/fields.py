@@ -139,7 +139,7 @@ def arrays(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
 def rehearse(host: str, dtype: Any, padded: bool, cast: str | None, to: str) -> None:
     """Load the code that such a field needs."""
     sample = library(host).zeros(TINY_BYTES, dtype=dtype, device="cpu")
-    arrays([sample, sample], Style(1 if padded else None, dtype=cast, to=to), None)
+    arrays([sample, sample[:1] if padded else sample], Style(1 if padded else None, dtype=cast, to=to), None)
 
 
 def _packed(samples: Sequence[Any]) -> tuple[Any, bytes] | None:
