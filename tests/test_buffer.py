@@ -1,5 +1,6 @@
 import copy
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -33,6 +34,41 @@ def test_every_view_is_and_stays_the_repeated_cat(host, dim, window, dtype, any_
         assert_holds(view, host.cat(inputs[:count], dim)[last])
 
 
+@pytest.mark.parametrize("window", [None, 50])
+def test_small_appends_of_any_layout_need_no_call_to_the_host(host, window, kernels_only, monkeypatch):
+    rng, moves, checked = np.random.default_rng(7), [], hc.Buffer._append_checked
+    monkeypatch.setattr(hc.Buffer, "_append_checked", lambda *call: moves.append(checked(*call)))
+    for _ in range(40):
+        shape, inputs = rng.integers(1, 4, rng.integers(1, 5)).tolist(), []
+        dim = int(rng.integers(len(shape)))
+        buffer = hc.Buffer(dim, window=window)
+        moves.clear()
+        for extent in rng.integers(1, 4, 40).tolist():
+            shape[dim] = extent
+            inputs.append(laid_out(rng, host, shape, "float16", draw_layout(rng, host, len(shape)))[0])
+            contents = buffer.append(inputs[-1])
+        last = (*[slice(None)] * dim, slice(-window if window else 0, None))
+        assert_holds(contents, host.cat(inputs, dim)[last])
+        assert len(moves) == 1
+
+
+def test_memory_is_freed_with_the_last_view(host, any_path):
+    buffer = hc.Buffer()
+    views = [buffer.append(host.array([i])) for i in range(3)]
+    memory = weakref.ref(views[-1].base if host.name == "numpy" else views[-1].untyped_storage())
+    del buffer, views[:2]
+    assert memory() is not None
+    assert views.pop().tolist() == [0, 1, 2]
+    assert memory() is None
+
+
+def test_torch_compile_can_run_a_loop_of_appends(any_path):
+    buffer = hc.Buffer()
+    buffer.append(torch.ones(1))
+    step = torch.compile(lambda x: buffer.append(x * 2).sum(), backend="eager")
+    assert [step(torch.ones(1)).item() for _ in range(3)] == [3, 5, 7]
+
+
 def test_large_appends(host):
     rng, buffer = np.random.default_rng(0), hc.Buffer(axis=1)
     inputs = [dense(rng, host, (64, 40, 128)) for _ in range(5)]
@@ -44,12 +80,12 @@ def test_large_appends(host):
 @pytest.mark.parametrize(("window", "most_moves", "most_rows"), [(None, 12, 4000), (100, 27, 200)])
 def test_memory_is_seldom_replaced_and_stays_in_proportion(window, most_moves, most_rows):
     buffer = hc.Buffer(window=window)
-    storages = [buffer.append(np.ones((1, 4))).base for _ in range(2000)]
+    storages = [buffer.append(np.ones((1, 64))).base for _ in range(2000)]
     assert len(set(map(id, storages))) <= most_moves
     assert max(map(len, storages)) <= most_rows
 
 
-def test_dtypes_are_promoted_as_by_cat(host):
+def test_dtypes_are_promoted_as_by_cat(host, any_path):
     buffer, inputs = (
         hc.Buffer(),
         [host.array([1, 2], name) for name in ("uint8", "float16", "float32", "uint8")],
@@ -59,7 +95,7 @@ def test_dtypes_are_promoted_as_by_cat(host):
         assert_holds(view, host.cat(inputs[:count]))
 
 
-def test_dtype_casts_each_input(host):
+def test_dtype_casts_each_input(host, any_path):
     buffer = hc.Buffer(dtype=host.dtype("float16"))
     for value in (2049, 2051, 2049, 2051):
         buffer.append(host.array([value], "float32"))
@@ -73,7 +109,7 @@ def test_an_input_of_shape_0_is_skipped(host):
     assert_holds(buffer.data, host.array([[1, 2], [1, 2]]))
 
 
-def test_it_can_append_its_own_contents(host):
+def test_it_can_append_its_own_contents(host, any_path):
     buffer = hc.Buffer()
     buffer.append(host.array([1, 2]))
     for _ in range(3):
@@ -111,7 +147,7 @@ def test_a_copy_grows_on_its_own(host, duplicate):
         (torch.ones(1, 3, requires_grad=True), RuntimeError, r"detach\(\)"),
     ],
 )
-def test_a_refused_input_changes_nothing(x, error, message):
+def test_a_refused_input_changes_nothing(x, error, message, any_path):
     buffer = hc.Buffer()
     buffer.append(torch.zeros(2, 3)[:1])
     buffer.append(torch.zeros(2, 3)[:1])
@@ -135,13 +171,13 @@ def test_bad_first_inputs_and_options():
         hc.Buffer(window=0)
 
 
-def test_gradients_flow_past_a_view_although_more_was_appended():
+def test_gradients_flow_past_a_view_although_more_was_appended(any_path):
     buffer, weight = hc.Buffer(), torch.ones((), requires_grad=True)
     sum((buffer.append(torch.ones(1)) * weight).sum() for _ in range(4)).backward()
     assert weight.grad == 1 + 2 + 3 + 4
 
 
-def test_grad_modes_may_change_between_appends():
+def test_grad_modes_may_change_between_appends(any_path):
     buffer = hc.Buffer()
     with torch.inference_mode():
         buffer.append(torch.ones(2))

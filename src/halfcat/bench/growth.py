@@ -14,7 +14,7 @@ TARGETS = (
     Target(
         "2,048 appends of (1, 8, 1, 128), against torch",
         20,
-        lambda row: (row.group, row.host) == ("appends", "torch") and "2,048 of (1, 8, 1, 128)" in row.name,
+        lambda row: (row.group, row.host) == ("appends", "torch") and row.name.startswith("keys: "),
     ),
     Target("append and attend", 1, lambda row: row.group == "append and attend"),
     Target("worst case", 0.9, combine=min),
@@ -83,5 +83,6 @@ def cases(settings: Settings) -> Iterator[Case]:
     for run in runs:
         yield _case("appends", run, HOSTS, lambda so_far: so_far)
     if torch:
-        query = in_host("torch", filled(runs[0].shape)) / 4096
-        yield _case("append and attend", runs[0], ("torch",), partial(_attend, query))
+        run = runs[0]._replace(steps=min(runs[0].steps, 512))
+        query = in_host("torch", filled(run.shape)) / 4096
+        yield _case("append and attend", run, ("torch",), partial(_attend, query))

@@ -2,20 +2,30 @@
 
 import math
 import sys
+from itertools import count
 from operator import index
 from typing import Any
 
 import numpy as np
 
+from halfcat import settings
 from halfcat.cpu.state import POOLED_BYTES
 from halfcat.errors import CastError, ShapeError
 from halfcat.hosts import host_of, is_tensor
+from halfcat.hosts.base import DYNAMO, Host, is_traced
 from halfcat.joins import UNSET, cat, either_name
 from halfcat.plan.shapes import NO_AXIS, Shape, checked_axis, first_difference, is_skipped, piece_shape
 from halfcat.plan.verdicts import CAT, TINY_BYTES
 
 #: New memory holds this many times what is needed. Trades spare memory against copies of the old values.
 GROWTH = 2
+#: The least room that is made. Trades the memory of many short buffers against their first few moves.
+LEAST_BYTES = 32 * 1024
+#: Compiled code is loaded once a process has made this many appends, and so is likely to make many more.
+LOAD_AFTER = 256
+
+_appends = count()
+_builtins: dict[Host, Any] = {}
 
 
 def uninitialised(library: Any, shape: Shape, dtype: Any) -> Any:
@@ -26,6 +36,21 @@ def uninitialised(library: Any, shape: Shape, dtype: Any) -> Any:
         if type(pieces) is not int:
             return pieces[0]
     return library.empty(shape, dtype=dtype, device="cpu")
+
+
+def _compiled_append(host: Host) -> Any:
+    """The builtin of ``native``, or None if it does not repay loading yet or cannot run."""
+    if host not in _builtins:
+        if (next(_appends) < LOAD_AFTER and settings.current.delegate) or host.in_mode():
+            return None
+        from halfcat.jit import loader
+
+        host.load()
+        _builtins[host] = None
+        if host.parameters is not None:
+            unit = loader.load("halfcat.buffer.native", f"{host.name}_unit", *host.parameters)
+            _builtins[host] = loader.builtin("append", unit["append"])
+    return _builtins[host]
 
 
 def _storage_for(x: Any, shape: Shape, dtype: Any) -> tuple[Any, Any]:
@@ -57,6 +82,10 @@ def _checked(x: Any) -> Any:
     return x
 
 
+def _outline(x: Any) -> tuple[Any, ...]:
+    return type(x), x.shape, x.dtype, x.device
+
+
 class Buffer:
     """Replaces ``x = cat([x, new], dim)`` in a loop. An append costs, on average, only its own bytes.
 
@@ -76,40 +105,46 @@ class Buffer:
         if window is not None and index(window) < 1:
             raise ValueError(f"window must be 1 or more, not {window}")
         self._dim = index(dim if axis is UNSET else either_name(dim, axis))
-        self._dtype, self._window = dtype, sys.maxsize if window is None else index(window)
+        self._dtype, self._window = dtype, sys.maxsize if window is None else min(index(window), sys.maxsize)
         self.clear()
 
     def clear(self) -> None:
         """Forget the contents, with their shape and dtype. Views handed out keep their memory."""
         self._storage: Any = None
         self._writer: Any = None
-        # The contents are the storage from `start` to `end` on `axis`. Nothing before `end` is written again.
-        self._axis = self._start = self._end = self._capacity = 0
+        # The start and end of the contents on the storage's axis. Nothing before the end is written again.
+        self._span = [0, 0]
+        self._axis = self._capacity = 0
+        self._compiled: Any = None
         self._before: tuple[slice, ...] = ()
-        # The type, shape, dtype and device of the last input, if another such can skip the checks.
+        # The outline of the last input, if another such can skip the checks.
         self._usual: tuple[Any, ...] | None = None
 
     def __len__(self) -> int:
         """The size on ``dim``."""
-        return self._end - self._start
+        return self._span[1] - self._span[0]
 
     @property
     def data(self) -> Any:
         """All that has been appended, or the last ``window`` of it."""
         if self._storage is None:
             raise ShapeError("the buffer has no data: nothing has been appended since it was made or cleared")
-        return self._storage[(*self._before, slice(self._start, self._end))]
+        return self._storage[(*self._before, slice(*self._span))]
 
     def append(self, x: Any) -> Any:
         """Add ``x`` at the end of ``dim`` and return ``data``. After an error the buffer is as it was."""
-        usual = self._usual
-        if usual and type(x) is usual[0] and (x.shape, x.dtype, x.device) == usual[1]:
-            end = self._end + usual[2]
-            if end <= self._capacity and not getattr(x, "requires_grad", False):
-                self._writer[(*self._before, slice(self._end, end))] = x
-                self._start, self._end = max(self._start, end - self._window), end
-                return self._storage[(*self._before, slice(self._start, end))]
-        self._append_checked(_checked(x))
+        if not (DYNAMO in sys.modules and is_traced()) and self._compiled:
+            contents = self._compiled(x, self._storage, self._span, self._axis, self._window)
+            if contents is not None:
+                return contents
+        x, (start, end) = _checked(x), self._span
+        if _outline(x) == self._usual and (stop := end + x.shape[self._axis]) <= self._capacity:
+            self._writer[(*self._before, slice(end, stop))] = x
+            self._span = [max(start, stop - self._window), stop]
+        else:
+            self._append_checked(x)
+        if not (is_traced() or self._compiled) and getattr(self._storage, "is_cpu", True):
+            self._compiled = _compiled_append(host_of(self._storage))
         return self.data
 
     def _fitted(self, x: Any) -> tuple[Any, int]:
@@ -126,10 +161,10 @@ class Buffer:
             if not shape:
                 raise ShapeError("the input has rank 0, but a Buffer needs rank 1 or more: append x[None]")
             return x, 0 if is_skipped(shape, x.ndim) else checked_axis(self._dim, x.ndim, "the input")
-        axis, outline = self._axis, tuple(held.shape)
+        axis, room = self._axis, tuple(held.shape)
         if is_skipped(shape, x.ndim):
-            return x.reshape(piece_shape(outline, axis, 0, drop=False)), axis
-        if x.ndim != held.ndim or first_difference(shape, outline, x.ndim, axis) != NO_AXIS:
+            return x.reshape(piece_shape(room, axis, 0, drop=False)), axis
+        if x.ndim != held.ndim or first_difference(shape, room, x.ndim, axis) != NO_AXIS:
             raise ShapeError(
                 f"the input has shape {shape}, but the buffer holds {tuple(self.data.shape)}: "
                 f"only the sizes in dim {axis} may differ"
@@ -152,20 +187,20 @@ class Buffer:
         dtype, before, extent = self._dtype_with(x), (slice(None),) * axis, x.shape[axis]
         if extent > self._window:
             x, extent = x[(*before, slice(-self._window, None))], self._window
-        storage, writer, end = self._storage, self._writer, self._end
+        storage, writer, end = self._storage, self._writer, self._span[1]
         kept = min(len(self), self._window - extent)
         if end + extent > self._capacity or not self._capacity or dtype != storage.dtype:
-            shape = piece_shape(tuple(x.shape), axis, GROWTH * (kept + extent), drop=False)
+            least = LEAST_BYTES * extent // x.nbytes if x.nbytes else 0
+            shape = piece_shape(tuple(x.shape), axis, max(GROWTH * (kept + extent), least), drop=False)
             storage, writer = _storage_for(x, shape, dtype)
             if kept:
                 cat([self._writer[(*before, slice(end - kept, end))]], out=writer[(*before, slice(kept))])
             end = kept
         cat([x], out=writer[(*before, slice(end, end + extent))])
         self._storage, self._writer, self._capacity = storage, writer, storage.shape[axis]
-        self._axis, self._before, self._start, self._end = axis, before, end - kept, end + extent
+        self._axis, self._before, self._span = axis, before, [end - kept, end + extent]
         # The host's assignment is the faster for a small input, and the kernels for a large one.
-        is_small = 0 < x.nbytes < TINY_BYTES
-        self._usual = (type(x), (x.shape, x.dtype, x.device), extent) if is_small else None
+        self._usual = _outline(x) if 0 < x.nbytes < TINY_BYTES else None
 
     def __getstate__(self) -> tuple[Any, ...]:
         """For copies too: two buffers with one storage would overwrite each other's appends."""
