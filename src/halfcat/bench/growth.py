@@ -14,7 +14,9 @@ TARGETS = (
     Target(
         "2,048 appends of (1, 8, 1, 128), against torch",
         20,
-        lambda row: (row.group, row.host) == ("appends", "torch") and row.name.startswith("keys: "),
+        lambda row: (
+            (row.group, row.host) == ("appends", "torch") and row.name == "keys: 2,048 of (1, 8, 1, 128)"
+        ),
     ),
     Target("append and attend", 1, lambda row: row.group == "append and attend"),
     Target("worst case", 0.9, combine=min),
