@@ -42,7 +42,9 @@ def test_a_wrong_result_stops_the_run():
         measure("suite", Case("group", "name", 8, [contest]), Settings())
 
 
-@pytest.mark.parametrize("suite", ["joins", "cuts", "gradients", "preallocated", "padding", "sweep"])
+@pytest.mark.parametrize(
+    "suite", ["joins", "cuts", "gradients", "preallocated", "padding", "sweep", "growth"]
+)
 def test_the_suites_agree_with_their_peers_on_fresh_shapes(suite):
     cases = list(islice(import_module(f"halfcat.bench.{suite}").cases(Settings(quick=True, seed=1)), 4))
     assert cases

@@ -9,7 +9,7 @@ import pytest
 from support import CASTABLE, NumPy, assert_same, draw_layout, draw_shape, laid_out
 
 import halfcat as hc
-from halfcat.padding import pad_stack
+from halfcat import pad_stack
 
 pytestmark = pytest.mark.usefixtures("kernels_only")
 protect = ctypes.CDLL(None).mprotect

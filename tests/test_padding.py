@@ -4,9 +4,9 @@ import torch
 from support import CASTABLE, DTYPES, as_numpy, assert_same, draw_layout, draw_shape, laid_out
 
 import halfcat as hc
+from halfcat import pad_stack
 from halfcat.hosts.numpy.host import NUMPY
 from halfcat.hosts.torch.host import TORCH
-from halfcat.padding import pad_stack
 
 
 @pytest.fixture

@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from halfcat.buffer import uninitialised
-from halfcat.hosts import is_tensor
+from halfcat.hosts import host_of_dtype, is_tensor
 from halfcat.plan.shapes import Shape
 
 #: From this size a field goes into a worker's shared memory. Trades a block's upkeep against the pipe.
@@ -109,11 +108,11 @@ def allocate(shape: Shape, dtype: Any, to: str, source: str, outbox: Any) -> tup
         raw = outbox.take(nbytes)
         result = _typed(to, raw, shape, dtype)
         return result, result if source == to else _typed(source, raw, shape, dtype)
-    result = uninitialised(library(to), shape, dtype)
+    result = host_of_dtype(dtype).empty(shape, dtype)
     if source == to:
         return result, result
     if to == "numpy" and nbytes:
         return result, _typed(source, result.reshape(-1).view(np.uint8), shape, dtype)
     if to == "torch" and (address := result.data_ptr()):  # after .numpy(), a tensor could never be resized
         return result, np.ndarray(shape, dtype_in(source, dtype), _Memory.from_address(address))
-    return result, uninitialised(library(source), shape, dtype_in(source, dtype))
+    return result, library(source).empty(shape, dtype=dtype_in(source, dtype), device="cpu")

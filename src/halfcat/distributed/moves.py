@@ -12,14 +12,13 @@ from halfcat.distributed.wire import Wire
 from halfcat.hosts.torch.host import TORCH
 from halfcat.joins import cat
 from halfcat.plan.shapes import Shape, piece_shape
-from halfcat.plan.verdicts import CAT
 
 
 def _blank(shape: Shape, layout: Layout) -> torch.Tensor:
     """In recycled memory where possible: the page faults of new memory cost as much as the transfer."""
-    model = torch.empty((), dtype=layout.dtype, device=layout.device).expand(shape)
-    made = TORCH.run("blanks", model, 0, CAT, shape[:1])
-    return model.new_empty(shape) if type(made) is int else made[0]
+    if torch.device(layout.device).type == "cpu":
+        return TORCH.empty(shape, layout.dtype)
+    return torch.empty(shape, dtype=layout.dtype, device=layout.device)
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

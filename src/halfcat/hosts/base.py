@@ -1,11 +1,13 @@
 """The route of a join or a cut: to the kernels if they take it, and otherwise to the host."""
 
+import math
 import sys
 from abc import abstractmethod
 from collections.abc import Callable
 from operator import index
 from typing import Any
 
+from halfcat.cpu.state import POOLED_BYTES
 from halfcat.errors import CastError, ShapeError
 from halfcat.hosts.binding import Arrays, Binding
 from halfcat.plan.shapes import Shape, joined_shape, piece_shape
@@ -162,6 +164,16 @@ class Host(Binding):
         for i, array in enumerate(arrays):
             if hasattr(array, "dtype") and not self.can_cast(array.dtype, dtype):
                 raise CastError(f"input {i} has dtype {array.dtype}, which cannot be cast to {dtype}")
+
+    def empty(self, shape: Shape, dtype: Any) -> Any:
+        """An uninitialised row-major array on the CPU, in recycled memory if it is large."""
+        library = _modules[self.name]
+        if math.prod(shape) * dtype.itemsize >= POOLED_BYTES:
+            model = library.broadcast_to(library.empty((), dtype=dtype, device="cpu"), shape)
+            pieces = self.run("blanks", model, 0, CAT, shape[:1])
+            if type(pieces) is not int:
+                return pieces[0]
+        return library.empty(shape, dtype=dtype, device="cpu")
 
     def cut_on_kernels(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
         """New pieces, or a verdict."""
