@@ -24,7 +24,7 @@ def ones(*shape, dtype="float16"):
             "NumPy joins 1 inputs into shape (300, 300), because the kernels cast only",
         ),
         ([ones(3000, 300)], {}, "recycled"),
-        ([torch.ones(1 << 21, requires_grad=True)], {}, "Gradients are recorded"),
+        ([torch.ones(1 << 22, requires_grad=True)], {}, "Gradients are recorded"),
         ([torch.ones(1 << 14, requires_grad=True)], {}, "torch joins"),
     ],
 )

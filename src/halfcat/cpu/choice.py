@@ -28,8 +28,8 @@ from halfcat.plan.table import KIND_MASK, KIND_SHIFT, WIDTH_MASK, Form
 MAX_PACKED = 8
 #: The side of a square transposed in registers. A larger one spills them.
 SQUARE_BYTES = 32
-#: An axis this long repays a kernel's call as its rows.
-ENOUGH_ROWS = 16
+#: A block with this many rows, or bytes, repays a kernel's call. Taking rows further out scatters accesses.
+ENOUGH_ROWS, ENOUGH_BYTES = 16, 256
 
 # How a form is copied: along contiguous rows, along strided ones, or across the source's fastest axis.
 CONTIGUOUS, STRIDED, CROSSED = range(3)
@@ -94,7 +94,8 @@ def choose_kernel(job: Job, form: Form) -> int:
     fastest = cols
     for d in range(rank):
         if dims[d].size > 1 and d != cols:
-            if dims[d].size >= least(dims[rows].size, ENOUGH_ROWS):
+            size = dims[d].size
+            if size >= least(dims[rows].size, ENOUGH_ROWS) or size * dims[cols].size * width >= ENOUGH_BYTES:
                 rows = d
             if 0 < abs(source[d].stride) < abs(source[fastest].stride):
                 fastest = d

@@ -177,18 +177,26 @@ class Host(Binding):
 
     def cut_on_kernels(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
         """New pieces, or a verdict."""
-        pieces = self.run("blanks", whole, axis, mode, extents)
+        pieces = self.blanks(whole, axis, mode, extents)
+        if type(pieces) is int and self._supply(pieces):
+            pieces = self.run("blanks", whole, axis, mode, extents)
         if type(pieces) is int:
             return pieces
-        result = self.run("copy", pieces, axis, mode | CUT | FRESH, None, whole)
+        result = self.copy(pieces, axis, mode | CUT | FRESH, None, whole)
+        if type(result) is int and self._supply(result):
+            result = self.run("copy", pieces, axis, mode | CUT | FRESH, None, whole)
         return result if type(result) is int else pieces
 
     def cut(self, whole: Any, axis: int, mode: int, extents: Shape, out: Arrays | None) -> tuple[Any, ...]:
         """Cut ``whole`` into pieces of checked ``extents``; with STACK in ``mode``, without the axis."""
         if out is not None:
             return self._cut_into(whole, axis, mode, extents, tuple(out))
-        result: Any = MODE if is_traced() else self.cut_on_kernels(whole, axis, mode, extents)
-        if type(result) is int and result == GRADIENT:
+        result: Any = (
+            MODE if DYNAMO in _modules and is_traced() else self.cut_on_kernels(whole, axis, mode, extents)
+        )
+        if type(result) is not int:
+            return result
+        if result == GRADIENT:
             result = self.cut_recorded(whole, axis, mode, extents)
         return self.cut_itself(whole, axis, mode, extents) if type(result) is int else result
 

@@ -40,7 +40,7 @@ def integer(value: Any) -> int:
 
 
 def checked_axis(dim: int, rank: int, owner: str) -> int:
-    axis = wrap_axis(index(dim), rank)
+    axis = wrap_axis(dim if type(dim) is int else index(dim), rank)
     if axis == NO_AXIS:
         allowed = f"it must be from {-rank} to {rank - 1}" if rank else "there is no axis"
         raise AxisError(f"dim {dim} is out of range for {owner} of rank {rank}: {allowed}")

@@ -32,7 +32,7 @@ from halfcat.plan.verdicts import (
 )
 
 #: A Python autograd function costs about what copying this many bytes saves, and this many more an input.
-RECORDED_BYTES, RECORDED_INPUT_BYTES = 2 * 1024 * 1024, 64 * 1024
+RECORDED_BYTES, RECORDED_INPUT_BYTES = 8 * 1024 * 1024, 64 * 1024
 
 # While any of these is true, torch has to see the call.
 _MODE_TESTS = (
