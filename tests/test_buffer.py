@@ -197,3 +197,33 @@ def test_other_devices(device):
     for x in inputs:
         buffer.append(x)
     torch.testing.assert_close(buffer.data, torch.cat(inputs[-6:], 1))
+
+
+@pytest.mark.parametrize("delegate", [False, True])
+def test_autograd_notices_a_write_through_another_view(delegate):
+    buffer = hc.Buffer()
+    with hc.options(delegate=delegate):
+        for _ in range(3):
+            view = buffer.append(torch.ones(1))
+    loss = (view * torch.ones(3, requires_grad=True)).sum()
+    buffer.data.mul_(5)
+    with pytest.raises(RuntimeError, match="inplace"):
+        loss.backward()
+
+
+def test_a_tangent_is_refused():
+    buffer = hc.Buffer()
+    buffer.append(torch.ones(2))
+    with pytest.raises(RuntimeError, match="cannot record gradients"):
+        torch.func.jvp(buffer.append, (torch.ones(2),), (torch.ones(2),))
+
+
+def test_spare_room_holds_nothing_of_earlier_results():
+    hc.cat([torch.full((1 << 19,), 7.0)])
+    view = hc.Buffer().append(torch.ones(1 << 18))
+    assert view.as_strided((1 << 19,), (1,)).max() == 1
+
+
+def test_strings_need_a_length():
+    with pytest.raises(TypeError, match="no length"):
+        hc.Buffer(dtype=str).append(np.array(["abc"]))

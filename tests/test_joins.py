@@ -7,6 +7,7 @@ import torch
 from support import CASTABLE, Torch, as_numpy, assert_same, dense
 
 import halfcat as hc
+from halfcat.hosts.torch.host import TORCH
 
 pytestmark = pytest.mark.usefixtures("any_path")
 
@@ -232,3 +233,24 @@ def test_a_result_too_large_to_allocate_raises(host):
     huge = host.broadcast(host.array([1]), (2**46,))
     with pytest.raises((MemoryError, RuntimeError)):
         hc.cat([huge, huge])
+
+
+def test_overlap_is_handled_where_it_cannot_be_seen():
+    x = torch.arange(8.0).view(4, 2)
+    with torch.device("cpu"):
+        hc.cat([x[2:, 0], x[:2, 0]], out=x[:, 0])
+    assert x[:, 0].tolist() == [4, 6, 0, 2]
+    tagged = torch.arange(4.0).as_subclass(type("Tagged", (torch.Tensor,), {}))
+    hc.split(tagged, 2, out=[tagged[2:], tagged[:2]])
+    array = np.arange(4.0)
+    hc.cat([memoryview(array)[2:], memoryview(array)[:2]], out=array)
+    assert tagged.tolist() == array.tolist() == [2, 3, 0, 1]
+
+
+def test_flattened_numbers_promote_as_in_numpy():
+    assert_same(hc.cat([np.ones(2, "float16"), 1.0], None), np.ones(3, "float16"))
+
+
+def test_the_rule_of_casts_is_torchs():
+    dtypes = (torch.bool, torch.uint8, torch.int64, torch.half, torch.float64, torch.complex64)
+    assert all(TORCH.can_cast(a, b) == torch.can_cast(a, b) for a in dtypes for b in dtypes)

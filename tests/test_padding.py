@@ -136,3 +136,25 @@ def test_under_compile_and_vmap():
         torch.compile(lambda xs: pad_stack(xs, fill=1), backend="eager", fullgraph=True)(inputs), expected
     )
     assert torch.equal(torch.vmap(lambda a, b: pad_stack([a, b], fill=1), out_dims=1)(*inputs), expected)
+
+
+def test_fills_are_checked_and_rounded_under_a_mode_too():
+    with torch.device("cpu"):
+        with pytest.raises(ValueError, match="cannot hold"):
+            pad_stack([torch.ones(2, dtype=torch.uint8)], fill=-1)
+        assert pad_stack([torch.ones(0), torch.ones(1)], fill=-3.4028235e38)[0, 0] == torch.finfo().min
+
+
+def test_dates_keep_their_unit():
+    days = np.array(["2001-01-01"], "M8[us]")
+    for unit in ("ns", "D"):
+        assert pad_stack([days[:0], days], fill=np.datetime64("2020-01-01", unit))[0, 0] == np.datetime64(
+            "2020-01-01"
+        )
+    with pytest.raises(ValueError, match="cannot hold"):
+        pad_stack([days], fill=np.datetime64(1, "ns"))
+
+
+def test_numpy_promotes_all_inputs_at_once():
+    inputs = [np.ones(1, dtype) for dtype in ("int16", "uint16", "float32")]
+    assert_same(pad_stack(inputs), np.stack(inputs))

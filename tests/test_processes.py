@@ -151,6 +151,7 @@ def test_numpy_calls_do_not_start_torchs_threads():
     run_python(
         """
         import os, numpy as np, torch, halfcat as hc
+        hc.cat([torch.ones(5000)] * 2)
         hc.cat([np.ones(1 << 22)])
         if not (child := os.fork()):
             os._exit(int(torch.ones(1 << 22).add(1).min() != 2))
@@ -195,3 +196,14 @@ def test_results_cross_from_loader_workers():
         Joining(), batch_size=None, num_workers=1, timeout=60, multiprocessing_context="fork"
     )
     assert [int(batch.sum()) for batch in loader] == [0, 1 << 20]
+
+
+def test_calls_work_while_the_interpreter_exits():
+    assert "4000000" in run_python("""
+        import numpy as np, halfcat as hc
+        class Late:
+            def __del__(self, stack=hc.stack, x=np.ones(2_000_000), print=print):
+                print(stack([x, x], 1).size)
+        hc.cat([np.ones(1 << 16)])
+        late = Late()
+    """)

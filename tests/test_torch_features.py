@@ -154,3 +154,39 @@ def test_compile_as_the_first_call_and_of_numpy_code():
         assert twice(torch.ones(100_000)).sum() == 400_000
         assert twice(np.ones(100_000)).sum() == 400_000
     """)
+
+
+@pytest.mark.parametrize("call", [hc.cat, hc.pad_stack, lambda xs: hc.chunk(xs[0], 2)[0]])
+def test_an_undefined_gradient_stays_undefined(kernels_only, call):
+    class Blocks(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: None)
+
+    inputs = leaves((4,), (2,))
+    Blocks.apply(call(inputs)).sum().backward()
+    assert inputs[0].grad is None
+
+
+def test_batched_gradients_through_padding():
+    jacobian = torch.autograd.functional.jacobian(
+        lambda a: hc.pad_stack([a, a[:1]]).sum(1), torch.ones(2), vectorize=True
+    )
+    assert jacobian.tolist() == [[1, 1], [1, 0]]
+
+
+def test_out_compiles_and_export_keeps_sizes_symbolic():
+    def into(x):
+        return hc.split(hc.cat([x, x], out=torch.empty(4)), 2, out=[torch.empty(2), torch.empty(2)])[1]
+
+    assert torch.compile(into, backend="eager", fullgraph=True)(torch.arange(2.0)).tolist() == [0, 1]
+    module = type(
+        "Tail", (torch.nn.Module,), {"forward": lambda self, x: hc.split(x, [1, x.shape[0] - 1])[1]}
+    )()
+    exported = torch.export.export(
+        module, (torch.ones(5),), dynamic_shapes=({0: torch.export.Dim("n", min=4)},)
+    )
+    assert exported.module()(torch.ones(9)).shape == (8,)
+
+
+def test_sparse_tensors_unstack():
+    assert hc.unstack(torch.eye(2).to_sparse())[1].to_dense().tolist() == [0, 1]

@@ -55,8 +55,10 @@ class _Cut(NamedTuple):
 def _shape(tensor: Any, label: str = "the input") -> Shape:
     if not (hasattr(tensor, "shape") and hasattr(tensor, "dtype")):
         raise TypeError(f"{label} is a {type(tensor).__name__}, but an array, tensor or TensorSpec is needed")
-    shape = tuple(tensor.shape)
-    if isinstance(tensor, TensorSpec) and any(index(size) < 0 for size in shape):
+    if not isinstance(tensor, TensorSpec):
+        return tuple(tensor.shape)
+    shape = tuple(map(index, tensor.shape))
+    if min(shape, default=0) < 0:
         raise ShapeError(f"{label} has shape {shape}, but sizes cannot be negative")
     return shape
 
@@ -66,7 +68,7 @@ def _dtype(tensor: Any) -> Any:
 
 
 def _nbytes(tensor: Any) -> int:
-    return prod(tensor.shape) * _dtype(tensor).itemsize
+    return prod(_shape(tensor)) * _dtype(tensor).itemsize
 
 
 def _dim(axis: int | None, order: str | None, add_axis: bool = False) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 from halfcat.cpu import runtime, state
 from halfcat.hosts import inputs_of
-from halfcat.joins import UNSET, either_name, flattened
+from halfcat.joins import UNSET, either_name, flattened, numpy_flattens
 from halfcat.plan import verdicts
 from halfcat.plan.shapes import joined_shape
 
@@ -35,10 +35,15 @@ def explain(
     """
     if axis is not UNSET:
         dim = either_name(dim, axis)
-    inputs, host = inputs_of(flattened(arrays) if dim is None else arrays)
-    dim = dim or 0
+    inputs, host = inputs_of(arrays)
+    if dim is None:
+        if out is None and numpy_flattens(inputs):
+            return f"NumPy flattens and joins {len(inputs)} inputs, because one is strided or a number."
+        inputs, dim = flattened(inputs), 0
     task = f"{len(inputs)} inputs into shape {joined_shape(host.shapes(inputs), dim, stack=stack)}"
     mode, notes = verdicts.DRY | (verdicts.STACK if stack else verdicts.CAT), []
+    if out is not None:
+        host.check_out(inputs, dim, mode, dtype, out)
     plan = host.run("copy", inputs, int(dim), mode, dtype, out)
     if plan == verdicts.OVERLAP:
         notes.append("The result goes through a temporary, because out shares memory with an input.")

@@ -25,9 +25,17 @@ def flattened(arrays: Iterable[Any]) -> list[Any]:
     return [x.ravel() if type(x) is np.ndarray or is_tensor(x) else np.ravel(x) for x in inputs_of(arrays)[0]]
 
 
+def numpy_flattens(arrays: Sequence[Any]) -> bool:
+    """Whether ``dim=None`` is left to NumPy, which copies strided inputs once and promotes numbers."""
+    return not any(map(is_tensor, arrays)) and any(
+        not x.flags.c_contiguous if type(x) is np.ndarray else isinstance(x, int | float | complex)
+        for x in arrays
+    )
+
+
 def _flat(arrays: Sequence[Any], dtype: Any, out: Any) -> Any:
-    if out is None and {*map(type, arrays)} == {np.ndarray} and not all(x.flags.c_contiguous for x in arrays):
-        return np.concatenate(arrays, axis=None, dtype=dtype)  # it needs no flat copy of a strided input
+    if out is None and numpy_flattens(arrays):
+        return np.concatenate(arrays, axis=None, dtype=dtype)
     return cat(flattened(arrays), dtype=dtype, out=out)
 
 

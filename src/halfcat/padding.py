@@ -1,6 +1,5 @@
 """``pad_stack``."""
 
-import cmath
 from collections.abc import Iterable
 from functools import lru_cache, reduce
 from operator import index
@@ -8,38 +7,26 @@ from typing import Any, Literal
 
 import numpy as np
 
-from halfcat.errors import CastError
-from halfcat.hosts import inputs_of
+from halfcat.hosts import inputs_of, is_tensor
 from halfcat.hosts.base import Host
 from halfcat.hosts.binding import Arrays
 from halfcat.plan.shapes import Shape, padded_shape
 from halfcat.plan.verdicts import CAST, DETACHED, GRADIENT, LEFT, MODE, PAD, STACK, UNSEEN
 
 MAX_MULTIPLE = 2**40
-#: How far above a dtype's largest value a fill may be and still count as rounded to it. float8 needs 1/16.
-ROUNDING = 1.07
 
 
 def _held(host: Host, fill: Any, dtype: Any) -> Any:
-    """``fill`` as a 0-d array of ``dtype``. A float may be rounded, but no value may be lost."""
-    try:
-        with np.errstate(all="ignore"):
-            scalar = host.as_array(fill, dtype)
-        held = scalar.item()
-        if held == fill or (held != held and fill != fill):
-            return scalar
-        finite = isinstance(held, float | complex) and cmath.isfinite(held) and cmath.isfinite(fill)
-        if finite and abs(fill) <= max(abs(held) * ROUNDING, 1):
-            return scalar
-    except (ValueError, OverflowError, RuntimeError, TypeError):
-        pass
-    raise ValueError(f"the fill is {fill!r}, which dtype {dtype} cannot hold")
+    held = host.held(fill, dtype)
+    if held is None:
+        raise ValueError(f"the fill is {fill!r}, which dtype {dtype} cannot hold")
+    return held
 
 
 @lru_cache(maxsize=64)
-def _held_once(host: Host, fill: Any, spelling: str, dtype: Any) -> Any:
-    """``spelling`` tells -0.0 from 0.0, which are equal as keys."""
-    return _held(host, fill, dtype)
+def _scalar(host: Host, fill: Any, spelling: str, dtype: Any) -> Any:
+    """The fill as a 0-d array. ``spelling`` tells -0.0 from 0.0, which are equal as keys."""
+    return host.as_array(_held(host, fill, dtype), dtype)
 
 
 def _result_dtype(host: Host, arrays: Arrays, dtype: Any, out: Any) -> Any:
@@ -50,13 +37,13 @@ def _result_dtype(host: Host, arrays: Arrays, dtype: Any, out: Any) -> Any:
         return dtypes[0]
     if out is not None:
         host.shapes([out], "out")
-    target = out.dtype if out is not None else reduce(host.promote, dtypes) if dtype is None else dtype
-    if target is None:
-        raise CastError(f"the inputs' dtypes have no common one: {', '.join(map(str, dtypes))}")
-    if host.name == "numpy":
-        target = np.dtype(target) if out is not None or dtype is not None else np.result_type(target)
-    elif type(target) is not type(dtypes[0]):
-        raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {dtype!r}")
+        target = out.dtype
+    elif host.name == "numpy":  # whose promotion is not associative
+        target = np.result_type(*dtypes) if dtype is None else np.dtype(dtype)
+    else:
+        target = reduce(host.promote, dtypes) if dtype is None else dtype
+        if type(target) is not type(dtypes[0]):
+            raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {dtype!r}")
     if dtypes != [target] and (out is not None or host.name == "numpy"):
         host.check_casts(arrays, target)
     return target
@@ -74,7 +61,7 @@ def _as_arrays(host: Host, inputs: Arrays) -> Arrays:
 def _boxes(shapes: list[Shape], padded: Shape, left: bool) -> list[tuple[slice, ...]]:
     return [
         tuple(
-            slice(room - size, room) if left else slice(size)
+            slice(room - size, room) if left else slice(0, size)
             for size, room in zip(shape, padded, strict=True)
         )
         for shape in shapes
@@ -108,12 +95,12 @@ def pad_stack(
     if {*map(type, inputs)} != {host.array_type}:
         inputs = _as_arrays(host, inputs)
     dtype, left = _result_dtype(host, inputs, dtype, out), side == "left"
-    fill = fill.item() if hasattr(fill, "item") else fill
+    fill = fill.item() if is_tensor(fill) else fill[()] if isinstance(fill, np.ndarray) else fill
     mode = STACK | LEFT * left | PAD * index(multiple)
 
     result: Any = MODE
     if not host.in_mode():
-        scalar = _held_once(host, fill, repr(fill), dtype)
+        scalar = _scalar(host, fill, repr(fill), dtype)
         result = host.run("pad", inputs, 0, mode, scalar, out)
         if type(result) is int and result == CAST:
             inputs = [host.as_array(array, dtype) for array in inputs]
@@ -125,8 +112,9 @@ def pad_stack(
         recorded = result == GRADIENT and out is None
         result = host.run("pad", inputs, 0, mode | DETACHED, scalar, None) if recorded else UNSEEN
         if type(result) is int:
+            held = _held(host, fill, dtype)
             rows = [
-                host.pad_itself(host.as_array(x, dtype), padded, box, fill)
+                host.pad_itself(host.as_array(x, dtype), padded, box, held)
                 for x, box in zip(inputs, boxes, strict=True)
             ]
             result = host.join(rows, 0, STACK, None, out)

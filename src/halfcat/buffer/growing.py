@@ -50,6 +50,7 @@ def _storage_for(x: Any, shape: Shape, dtype: Any) -> tuple[Any, Any]:
     with torch.inference_mode(False):  # an inference tensor could not be written once that mode has ended
         pooled = x.is_cpu and type(x) is torch.Tensor
         storage = host_of(x).empty(shape, dtype) if pooled else x.new_empty(shape, dtype=dtype)
+        storage.zero_()  # torch.save of a view stores the spare room, which must not hold old results
         # `.data` counts versions apart, or autograd would take an append for a change to earlier views.
         return storage, storage.data
 
@@ -62,7 +63,9 @@ def _checked(x: Any) -> Any:
     torch = sys.modules["torch"]
     if x.layout is not torch.strided or x.is_nested or x.is_quantized:
         raise TypeError("a Buffer holds dense tensors, not sparse, nested or quantized ones")
-    if x.requires_grad and torch.is_grad_enabled():
+    forward_ad = torch.autograd.forward_ad
+    has_tangent = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+    if has_tangent or (x.requires_grad and torch.is_grad_enabled()):
         raise RuntimeError(
             "a Buffer cannot record gradients, but the input requires them: append x.detach(), append under "
             "torch.no_grad(), or keep the inputs in a list and join them with hc.cat"
@@ -164,7 +167,10 @@ class Buffer:
         if self._dtype is not None:
             if is_tensor(x) and type(self._dtype) is not type(x.dtype):
                 raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {self._dtype!r}")
-            return self._dtype if is_tensor(x) else np.dtype(self._dtype)
+            dtype = self._dtype if is_tensor(x) else np.dtype(self._dtype)
+            if not dtype.itemsize:
+                raise TypeError(f"dtype {dtype} has no length: give one, as in 'U16', or give no dtype")
+            return dtype
         dtype = host_of(x).promote(x.dtype if held is None else held.dtype, x.dtype)
         if dtype is None:
             raise CastError(f"the input has dtype {x.dtype}, which cannot join the buffer's {held.dtype}")

@@ -49,13 +49,13 @@ def copy_runs(new: View, room: View, axis: int, end: int) -> bool:
 
 
 def _unit(natives: tuple[Any, ...], view_of: Any) -> list[Any]:
-    """``view_of(storage, room, sizes, offset)`` gives a new view or 0. The offset is in ``room``'s units."""
+    """``view_of(storage, room, axis, start, length)`` gives a new view, or 0."""
     blocked, describe, *_ = natives
 
     @compiled
     def append(module: int, arguments: int, count: int) -> int:
         """``append(x, storage, span, axis, window)``: the contents, having moved ``span``; or None."""
-        args, new, room, sizes = words_at(arguments), new_view(), new_view(), new_axes()
+        args, new, room = words_at(arguments), new_view(), new_view()
         storage, span, axis, window = args[1], args[2], unbox(args[3]), unbox(args[4])
         verdict = blocked()
         if verdict == FAILED:
@@ -69,9 +69,7 @@ def _unit(natives: tuple[Any, ...], view_of: Any) -> list[Any]:
         ):
             end += new.sizes[axis]
             start = most(start, end - window)
-            for d in range(room.rank):
-                sizes[d] = end - start if d == axis else room.sizes[d]
-            contents = view_of(storage, room, sizes, start * room.strides[axis])
+            contents = view_of(storage, room, axis, start, end - start)
             if contents:
                 set_list_item(span, 0, box(start))
                 set_list_item(span, 1, box(end))
@@ -86,8 +84,10 @@ def numpy_unit() -> list[Any]:
     from halfcat.hosts.numpy.native import WRITEABLE, as_array, natives, ndarray, new_array
 
     @compiled
-    def view_of(storage: int, room: View, sizes: Any, offset: int) -> int:
-        descr = as_array(storage).descr
+    def view_of(storage: int, room: View, axis: int, start: int, length: int) -> int:
+        descr, sizes, offset = as_array(storage).descr, new_axes(), start * room.strides[axis]
+        for d in range(room.rank):
+            sizes[d] = length if d == axis else room.sizes[d]
         incref(descr)  # the new array takes this reference
         view = new_array(
             ndarray(), descr, room.rank, sizes, room.strides, room.address + offset, WRITEABLE, 0
@@ -102,12 +102,13 @@ def numpy_unit() -> list[Any]:
 
 def torch_unit(layout: Any) -> list[Any]:
     from halfcat.hosts.torch.layout import HANDLE_OFFSET
-    from halfcat.hosts.torch.native import delete, natives, reinterpret, wrap
+    from halfcat.hosts.torch.native import delete, narrow, natives, wrap
 
     @compiled
-    def view_of(storage: int, room: View, sizes: Any, offset: int) -> int:
+    def view_of(storage: int, room: View, axis: int, start: int, length: int) -> int:
         made = new_word()
-        if reinterpret(storage + HANDLE_OFFSET, room.rank, sizes, room.strides, offset, made):
+        # A true view, which shares the storage's version counter with the others.
+        if narrow(storage + HANDLE_OFFSET, axis, start, length, made):
             return no_memory()
         view = wrap(made[0])
         delete(made[0])

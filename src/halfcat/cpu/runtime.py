@@ -17,7 +17,7 @@ kernels, team, pool = state.Kernels(), state.Team(), state.Pool()
 #: The addresses of the core's C functions, by name. Empty until ``start``.
 core: dict[str, int] = {}
 
-_forked = False
+_forked = _torch_team_started = False
 _torch_parallel_for = 0
 
 
@@ -77,15 +77,16 @@ def thread_limit() -> int:
         return settings.current.threads
     if _forked:  # a forked child is usually one of many workers
         return 1
-    return min(_cores, sys.modules["torch"].get_num_threads()) if _torch_is_ready() else _cores
+    return min(_cores, _torch_threads() or _cores)
 
 
-def _torch_is_ready() -> bool:
-    return hasattr(sys.modules.get("torch"), "get_num_threads")
+def _torch_threads() -> int:
+    """0 if torch is not imported, or is half-way in or out."""
+    return getattr(sys.modules.get("torch"), "get_num_threads", int)()
 
 
 def share_torch_threads(parallel_for: int) -> None:
-    """Run on torch's threads from now on: they spin after each of its operations, and would crowd ours.
+    """Offer torch's threads, which spin after each of its operations and would crowd ours.
 
     Not in a child process, where torch's OpenMP team hangs if it was inherited through a fork.
     """
@@ -97,11 +98,14 @@ def share_torch_threads(parallel_for: int) -> None:
 
 def hire(wanted: int) -> int:
     """Called by compiled code: choose the team for a call, and return how many threads it may use."""
+    global _torch_team_started
+    # For the same reason, NumPy arrays may use torch's team but never be the ones to start it.
+    may_use_torch = _torch_parallel_for and (team.for_torch or _torch_team_started)
     threads = min(wanted, thread_limit())
-    if _torch_parallel_for and threads <= sys.modules["torch"].get_num_threads():
-        team.parallel_for = _torch_parallel_for
+    if may_use_torch and 1 < threads <= _torch_threads():
+        _torch_team_started, team.parallel_for = True, _torch_parallel_for
         return threads
-    if team.workers < threads - 1:
+    if team.workers < threads - 1 and not sys.is_finalizing():
         _start_workers(threads - 1)
     team.parallel_for = core["parallel_for"]
     return threads

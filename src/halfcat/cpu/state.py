@@ -71,6 +71,7 @@ class Team(Structure):
 
     _fields_ = (
         *words("parallel_for", "take_tasks"),
+        *words("for_torch"),  # whether the array that was last described is a tensor
         ("busy", Atomic),
         ("seats", Atomic),
         ("done", Atomic),

@@ -15,8 +15,7 @@ BY_TYPE: dict[type, Host] = {np.ndarray: NUMPY}
 
 
 def is_tensor(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _torch_host() -> Host:
@@ -33,8 +32,7 @@ def host_of(array: object) -> Host:
 
 
 def host_of_dtype(dtype: object) -> Host:
-    torch = sys.modules.get("torch")
-    return _torch_host() if torch and isinstance(dtype, torch.dtype) else NUMPY
+    return _torch_host() if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())) else NUMPY
 
 
 def inputs_of(arrays: Iterable[Any]) -> tuple[Sequence[Any], Host]:

@@ -58,7 +58,7 @@ class Host(Binding):
 
     @abstractmethod
     def may_overlap(self, first: Arrays, second: Arrays) -> bool:
-        """Whether writing to one of ``second`` might change one of ``first``."""
+        """Whether writing to one of ``second`` might change one of ``first``, or that cannot be told."""
 
     @abstractmethod
     def is_resized(self, out: Any) -> bool:
@@ -83,6 +83,10 @@ class Host(Binding):
     @abstractmethod
     def as_array(self, value: Any, dtype: Any = None) -> Any:
         """``value`` as this host's array, cast if need be. New arrays are on the CPU."""
+
+    @abstractmethod
+    def held(self, fill: Any, dtype: Any) -> Any:
+        """What to store for ``fill``, or None if ``dtype`` would lose it. A float may be rounded."""
 
     @abstractmethod
     def pad_itself(self, array: Any, shape: Shape, box: tuple[slice, ...], fill: Any) -> Any:
@@ -130,15 +134,17 @@ class Host(Binding):
         result = MODE if DYNAMO in _modules and is_traced() else self.copy(arrays, dim, mode, dtype, out)
         if type(result) is not int:
             return result
-        if result != MODE and (self._supply(result) or type(dim) is not int):
-            result = self.run("copy", arrays, index(dim), mode, dtype, out)
+        if type(dim) is not int:
+            return self._join(arrays, index(dim), mode, dtype, out)
+        if result != MODE and self._supply(result):
+            result = self.run("copy", arrays, dim, mode, dtype, out)
         if type(result) is int and result == GRADIENT and out is None:
             result = self.join_recorded(arrays, dim, mode, dtype)
         if type(result) is not int:
             return result
         if out is not None:
-            self._check_out(arrays, dim, mode, dtype, out)
-            if result == OVERLAP or (result != MODE and self.may_overlap(arrays, [out])):
+            self.check_out(arrays, dim, mode, dtype, out)
+            if result == OVERLAP or self.may_overlap(arrays, [out]):
                 arrays, dim, mode = [self.join(arrays, dim, mode, out.dtype, None)], 0, CAT
         try:
             return self.join_itself(arrays, dim, mode, dtype, out)
@@ -151,7 +157,7 @@ class Host(Binding):
                 raise cause from None
             raise
 
-    def _check_out(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> None:
+    def check_out(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> None:
         if dtype is not None:
             raise TypeError("give dtype or out, not both: out has a dtype of its own")
         needed = joined_shape(self.shapes(arrays), dim, stack=bool(mode & STACK))
@@ -218,7 +224,7 @@ class Host(Binding):
             or is_traced()
             or type(self.run("copy", out, axis, mode | CUT, None, whole)) is int
         ):
-            if is_traced() or self.may_overlap([whole], out):
+            if self.may_overlap([whole], out):
                 self.assign(out, self.cut(whole, axis, mode, extents, None))
             else:
                 self.fill_pieces(out, whole, axis, mode, extents)

@@ -1,6 +1,7 @@
 """A host's compiled half: loaded once a call repays it, and supplied with what it turns out to lack."""
 
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import reduce
@@ -118,15 +119,19 @@ class Binding(ABC):
             elements.accepted[target] = sum(1 << kind for kind in sources)
         self._codes.update(codes)
 
+    def _hesitation(self, arrays: Arrays, work: int) -> int:
+        """Nothing can be imported, and so nothing loaded, while the interpreter exits."""
+        return UNAVAILABLE if sys.is_finalizing() else self.glance(arrays, work)
+
     def _blanks_when_cold(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
-        verdict = self.glance([whole], len(extents) * INPUT_BYTES)
+        verdict = self._hesitation([whole], len(extents) * INPUT_BYTES)
         if verdict:
             return verdict
         self.load()
         return self.blanks(whole, axis, mode, extents)
 
     def _copy_when_cold(self, pieces: Arrays, dim: int, mode: int, dtype: Any, whole: Any) -> Any:
-        verdict = self.glance([whole] if mode & CUT else pieces, 0)
+        verdict = self._hesitation([whole] if mode & CUT else pieces, 0)
         if verdict:
             return verdict
         self.load()
@@ -134,7 +139,7 @@ class Binding(ABC):
 
     def _pad_when_cold(self, pieces: Arrays, dim: int, mode: int, fill: Any, whole: Any) -> Any:
         # Hosts pad input by input, at several times the cost of joining one.
-        verdict = self.glance(pieces, 8 * len(pieces) * INPUT_BYTES)
+        verdict = self._hesitation(pieces, 8 * len(pieces) * INPUT_BYTES)
         if verdict:
             return verdict
         self.load()
@@ -144,7 +149,7 @@ class Binding(ABC):
 
     def _supply(self, verdict: int) -> bool:
         """Whether ``run`` could get past this verdict, now that any missing kernel or dtype is supplied."""
-        if verdict >= KERNEL:
+        if verdict >= KERNEL and not sys.is_finalizing():
             runtime.load_kernel(verdict)
         elif verdict in (ELEMENT, OUT) and self.has_new_dtypes():
             self._learn_dtypes()

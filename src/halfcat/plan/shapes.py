@@ -35,8 +35,8 @@ def first_difference(shape: Any, needed: Any, rank: int, free_axis: int) -> int:
 
 
 def integer(value: Any) -> int:
-    """``operator.index``, but a size that torch.compile holds as a symbol stays one."""
-    return value if type(value) is int else index(value)
+    """``operator.index``, but a size that torch.compile or torch.export holds as a symbol stays one."""
+    return value if type(value) is int or type(value).__name__ == "SymInt" else index(value)
 
 
 def checked_axis(dim: int, rank: int, owner: str) -> int:
@@ -98,7 +98,7 @@ def piece_shape(shape: Shape, axis: int, size: int, *, drop: bool) -> Shape:
 
 def checked_sizes(sizes: Sequence[int], extent: int) -> Shape:
     """``sizes`` as a tuple, if they are lengths that add up to ``extent``."""
-    lengths = tuple([size if type(size) is int else index(size) for size in sizes])
+    lengths = tuple([size if type(size) is int else integer(size) for size in sizes])
     if lengths and min(lengths) < 0:
         i = lengths.index(min(lengths))
         raise ShapeError(f"size {i} is {lengths[i]}, but sizes cannot be negative")

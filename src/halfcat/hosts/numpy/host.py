@@ -1,5 +1,6 @@
 """NumPy's dtypes and rules, and the work that NumPy does itself."""
 
+import cmath
 import ctypes
 import sys
 from importlib import import_module
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from halfcat.cpu import runtime
-from halfcat.hosts.base import Host
+from halfcat.hosts.base import Host, is_traced
 from halfcat.hosts.binding import Arrays
 from halfcat.plan.shapes import Shape, is_skipped, joined_shape
 from halfcat.plan.table import element_code
@@ -17,6 +18,8 @@ from halfcat.plan.verdicts import ACCEPTED, INPUT_BYTES, STACK, TINY, UNSEEN
 # Positions in the tables of NumPy's C API, which are fixed for NumPy 2.
 _ARRAY_API = {"PyArray_DescrFromType": 45, "PyArray_NewFromDescr": 94, "PyDataMem_SetHandler": 304}
 _UFUNC_API = {"PyUFunc_GiveFloatingpointErrors": 46}
+#: A fill further than this above its stored value was clipped, not rounded. float8 needs 1/8.
+_ROUNDING = 1.13
 _ndarray, _modules = np.ndarray, sys.modules
 
 
@@ -118,8 +121,12 @@ class NumPyHost(Host):
             )
 
     def may_overlap(self, first: Arrays, second: Arrays) -> bool:
-        pairs = ((a, b) for b in second if isinstance(b, _ndarray) for a in first if isinstance(a, _ndarray))
-        return any(np.may_share_memory(a, b) for a, b in pairs)
+        if is_traced():
+            return True
+        # NumPy copies a list before it writes anything, but views any other kind of buffer.
+        read = [array for array in first if not isinstance(array, list | tuple)]
+        written = [array for array in second if isinstance(array, _ndarray)]
+        return any(not isinstance(a, _ndarray) or np.may_share_memory(a, b) for b in written for a in read)
 
     def is_resized(self, out: Any) -> bool:
         return False
@@ -157,6 +164,23 @@ class NumPyHost(Host):
 
     def as_array(self, value: Any, dtype: Any = None) -> Any:
         return np.asanyarray(value, dtype)
+
+    def held(self, fill: Any, dtype: Any) -> Any:
+        try:
+            if dtype.kind in "mM":
+                stored = np.array(fill, dtype)
+                kept = np.isnat(stored) or type(fill) is int or stored == np.array(fill, dtype.char)
+                return stored if kept else None
+            fill = fill.item() if isinstance(fill, np.generic) else fill
+            with np.errstate(all="ignore"):
+                stored = np.array(fill, dtype)
+            value = stored.item()
+            if value == fill or (value != value and fill != fill):
+                return stored
+            finite = isinstance(value, float | complex) and cmath.isfinite(value) and cmath.isfinite(fill)
+            return stored if finite and abs(fill) <= max(abs(value) * _ROUNDING, 1) else None
+        except (ValueError, OverflowError, TypeError):
+            return None
 
     def pad_itself(self, array: Any, shape: Shape, box: tuple[slice, ...], fill: Any) -> Any:
         padded = np.full(shape, fill, array.dtype)

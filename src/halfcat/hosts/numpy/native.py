@@ -4,6 +4,7 @@ import sys
 from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8
 from typing import Any
 
+from halfcat.cpu.threads import the_team
 from halfcat.hosts.elements import NUMBERS, Elements
 from halfcat.hosts.entries import entries
 from halfcat.jit.compiler import compiled
@@ -63,7 +64,7 @@ def describe(address: int, view: View, mode: int) -> int:
         return ELEMENT
     view.element = the_elements().by_number[descr.number]
     view.address, view.rank, view.sizes, view.strides = array.data, array.rank, array.sizes, array.strides
-    view.unit, view.order = 1, 0
+    view.unit, view.order, the_team().for_torch = 1, 0, 0
     if mode & CUT and not array.flags & WRITEABLE:
         return OUT
     return ACCEPTED if view.element else ELEMENT

@@ -1,6 +1,7 @@
 """torch's dtypes and rules, and the work that torch does itself."""
 
 import ctypes
+import math
 from functools import cache
 from importlib import import_module
 from operator import call
@@ -14,8 +15,7 @@ from halfcat.cpu import runtime
 from halfcat.cuda.regimes import DEFAULT_CUTS, DEFAULT_JOINS
 from halfcat.hosts.base import Host, is_traced
 from halfcat.hosts.binding import Arrays
-from halfcat.hosts.torch import layout
-from halfcat.hosts.torch.autograd import Cut, Joined, Padded
+from halfcat.hosts.torch import autograd, layout
 from halfcat.plan.shapes import Shape
 from halfcat.plan.table import element_code
 from halfcat.plan.verdicts import (
@@ -132,6 +132,7 @@ class TorchHost(Host):
         }
         for name, value in objects.items():
             loader.publish_object(f"halfcat_torch_{name}", value)
+        loader.publish("halfcat_team", runtime.team)
         runtime.share_torch_threads(ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0)
         return (found,)
 
@@ -146,7 +147,12 @@ class TorchHost(Host):
         return torch.promote_types(first, second)
 
     def can_cast(self, source: Any, target: Any) -> bool:
-        return torch.can_cast(source, target)
+        """``torch.can_cast``, which torch.compile cannot read."""
+        source_level, target_level = (
+            3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
+            for dtype in (source, target)
+        )
+        return source_level <= target_level
 
     def shapes(self, arrays: Arrays, label: str = "input") -> list[Shape]:
         for i, tensor in enumerate(arrays):
@@ -159,9 +165,11 @@ class TorchHost(Host):
 
     def may_overlap(self, first: Arrays, second: Arrays) -> bool:
         def spans(tensors: Arrays) -> list[tuple[int, int]]:
-            storages = (tensor.untyped_storage() for tensor in tensors if _is_plain(tensor))
+            storages = (tensor.untyped_storage() for tensor in tensors)
             return [(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages]
 
+        if self.in_mode() or not all(map(_is_plain, (*first, *second))):
+            return True
         read = spans(first)
         return any(a < end and start < b for start, end in spans(second) for a, b in read)
 
@@ -183,7 +191,8 @@ class TorchHost(Host):
 
     def cut_itself(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
         views = whole.unbind(axis) if mode & STACK else whole.split_with_sizes(extents, axis)
-        return tuple([view.clone(memory_format=torch.contiguous_format) for view in views])
+        order = torch.contiguous_format if whole.layout is torch.strided else torch.preserve_format
+        return tuple([view.clone(memory_format=order) for view in views])
 
     def fill_pieces(self, out: Arrays, whole: Any, axis: int, mode: int, extents: Shape) -> None:
         _check_writable(out, [whole] * len(out))
@@ -197,13 +206,27 @@ class TorchHost(Host):
             return value if dtype is None else value.to(dtype)
         return torch.tensor(value, dtype=dtype, device="cpu")
 
+    def held(self, fill: Any, dtype: Any) -> Any:
+        """In plain Python, so that it works under any mode."""
+        fill = fill.item() if hasattr(fill, "item") else fill
+        if not isinstance(fill, int | float):
+            return fill if isinstance(fill, complex) and dtype.is_complex else None
+        if not (dtype.is_floating_point or dtype.is_complex):
+            low, high = (0, 1) if dtype == torch.bool else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
+            return int(fill) if low <= fill <= high and fill == int(fill) else None
+        limits = torch.finfo(dtype)
+        if fill != fill or (abs(fill) == math.inf and "fn" not in str(dtype)):  # "fn": finite or NaN
+            return fill
+        rounds = abs(fill) < limits.max * (1 + limits.eps / 4) or abs(fill) <= limits.max
+        return float(max(min(fill, limits.max), limits.min)) if rounds else None
+
     def pad_itself(self, array: Any, shape: Shape, box: tuple[slice, ...], fill: Any) -> Any:
         padded = array.new_full(shape, fill)
         padded[box] = array
         return padded
 
     def record_padding(self, result: Any, arrays: Arrays, boxes: list[tuple[slice, ...]]) -> Any:
-        return Padded.apply((result, boxes), *arrays)
+        return autograd.padded(result, arrays, boxes)
 
     def assign(self, targets: Arrays, sources: Arrays) -> None:
         _check_writable(targets, sources)
@@ -224,7 +247,7 @@ class TorchHost(Host):
         result = self.run("copy", inputs, dim, mode | DETACHED, dtype, None)
         if not isinstance(result, torch.Tensor):
             return result
-        return Joined.apply((result, dim, bool(mode & STACK)), *inputs)
+        return autograd.joined(result, inputs, dim, stacked=bool(mode & STACK))
 
     def cut_recorded(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
         if not self.repays_recording([whole], 0):
@@ -232,7 +255,7 @@ class TorchHost(Host):
         pieces = self.cut_on_kernels(whole, axis, mode | DETACHED, extents)
         if type(pieces) is int:
             return pieces
-        return Cut.apply((pieces, lambda grads: self.join(grads, axis, mode, None, None)), whole)
+        return autograd.cut(pieces, whole, lambda grads: self.join(grads, axis, mode, None, None))
 
 
 TORCH = TorchHost()

@@ -3,6 +3,7 @@
 from ctypes import POINTER, Structure, c_int32, c_int64
 from typing import Any
 
+from halfcat.cpu.threads import the_team
 from halfcat.hosts.elements import NUMBERS, Elements
 from halfcat.hosts.entries import entries
 from halfcat.hosts.torch.layout import HANDLE_OFFSET, Layout
@@ -59,6 +60,7 @@ get_dim, get_sizes, get_strides, get_dtype = map(shim, ("dim", "sizes", "strides
 get_offset, get_nbytes = shim("storage_offset"), shim("storage_size")
 const_data, mutable_data = shim("const_data"), shim("mutable_data")
 empty_strided, reinterpret, delete = shim("empty_strided"), shim("reinterpret"), shim("delete")
+narrow = shim("narrow")
 grad_enabled, requires_grad, wrap = shim("grad_enabled", 8), shim("requires_grad", 8), shim("wrap", 64)
 take, deleter = extern("halfcat_take"), symbol("halfcat_give")
 the_elements, new_answers = symbol("halfcat_torch_elements", Elements), on_stack(Answers)
@@ -168,7 +170,7 @@ def natives(layout: Layout) -> tuple[Any, ...]:
             got.strides[0],
         )
         view.address, view.element, view.unit = got.data[0], element, element & WIDTH_MASK
-        view.rank, view.sizes, view.strides = rank, sizes, strides
+        view.rank, view.sizes, view.strides, the_team().for_torch = rank, sizes, strides, 1
         view.order = CHANNELS_LAST if 4 <= rank <= 5 and is_channels_last(view) else 0
         last, empty, repeats = got.offset[0], False, False
         for d in range(rank):
