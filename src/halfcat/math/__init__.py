@@ -1,0 +1,62 @@
+"""Arithmetic, reductions and indexing for float16 and bfloat16, on NumPy arrays and torch tensors.
+
+The names and the order of the arguments are torch's. Results are rounded once, from wide arithmetic.
+"""
+
+from halfcat.math.elementwise import (
+    add,
+    astype,
+    clamp,
+    div,
+    eq,
+    fmod,
+    ge,
+    gt,
+    le,
+    lt,
+    mul,
+    ne,
+    remainder,
+    sub,
+)
+from halfcat.math.indexing import (
+    gather,
+    index_add,
+    index_fill,
+    index_select,
+    nonzero,
+    put,
+    scatter,
+    scatter_add,
+)
+from halfcat.math.reductions import amax, amin, dot, mean, sum
+
+__all__ = [
+    "add",
+    "amax",
+    "amin",
+    "astype",
+    "clamp",
+    "div",
+    "dot",
+    "eq",
+    "fmod",
+    "gather",
+    "ge",
+    "gt",
+    "index_add",
+    "index_fill",
+    "index_select",
+    "le",
+    "lt",
+    "mean",
+    "mul",
+    "ne",
+    "nonzero",
+    "put",
+    "remainder",
+    "scatter",
+    "scatter_add",
+    "sub",
+    "sum",
+]

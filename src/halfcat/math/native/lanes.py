@@ -1,0 +1,180 @@
+"""LLVM instructions that the math kernels share: loops over vectors, and halves to and from float64."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from halfcat.cpu.vectors import any_lane, floats, integers, load, narrow, offset, shuffle, splat, store, widen
+from halfcat.jit.structs import WORD
+from halfcat.math.native.state import DROPPED_BITS
+from halfcat.plan.table import BFLOAT16, FLOAT16
+
+LANES = 32
+HALF, DOUBLE = ir.IntType(16), ir.DoubleType()
+#: Bytes. The CPU's own prefetcher stops at each page, and falls behind a loop that reads from memory.
+READ_AHEAD = 2048
+SIGN = 0x8000
+INFINITY = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
+
+
+def doubles(lanes: int) -> ir.VectorType:
+    return ir.VectorType(DOUBLE, lanes)
+
+
+def bytes_in(element: ir.Type) -> int:
+    return 8 if element == DOUBLE else element.width // 8
+
+
+def intrinsic(
+    builder: ir.IRBuilder, name: str, overload: ir.Type, result: ir.Type, *args: ir.Value
+) -> ir.Value:
+    """Call ``llvm.<name>``, where ``{}`` in the name stands for the vector type ``overload``."""
+    full = "llvm." + name.format(f"v{overload.count}{overload.element.intrinsic_name}")
+    prototype = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, full), args)
+
+
+def lanewise(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
+    """An intrinsic such as ``fabs``, whose arguments and result have one type."""
+    return intrinsic(builder, name + ".{}", args[0].type, args[0].type, *args)
+
+
+def repeated(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
+    single = builder.bitcast(scalar, ir.VectorType(scalar.type, 1))
+    return shuffle(builder, single, single, [0] * lanes)
+
+
+def number(builder: ir.IRBuilder, word: ir.Value, lanes: int = LANES) -> ir.Value:
+    """In every lane, the float64 whose bits are ``word``."""
+    return repeated(builder, builder.bitcast(word, DOUBLE), lanes)
+
+
+def to_doubles(builder: ir.IRBuilder, raw: ir.Value, kind: int) -> ir.Value:
+    return builder.fpext(widen(builder, raw, kind), doubles(raw.type.count))
+
+
+def rounded(builder: ir.IRBuilder, values: ir.Value, kind: int) -> ir.Value:
+    """Float32 or float64 lanes rounded once to ``kind``, as integer lanes."""
+    lanes = values.type.count
+    if values.type.element == DOUBLE:
+        bits, dropped = builder.bitcast(values, integers(8, lanes)), splat(integers(8, lanes), DROPPED_BITS)
+        sticky = builder.add(builder.and_(bits, dropped), dropped)
+        odd = builder.and_(builder.or_(bits, sticky), builder.not_(dropped))
+        values = builder.fptrunc(builder.bitcast(odd, values.type), floats(lanes))
+    return narrow(builder, values, kind)
+
+
+@dataclass
+class Span:
+    """The elements of a row from ``start`` that fill one vector, or those of them that ``mask`` sets."""
+
+    builder: ir.IRBuilder
+    start: ir.Value
+    mask: ir.Value | None = None
+    lanes: int = LANES
+
+    def address(self, row: ir.Value, element: ir.Type) -> ir.Value:
+        return offset(self.builder, row, bytes_in(element), self.start)
+
+    def load(self, row: ir.Value, element: ir.Type = HALF, filler: float = 0) -> ir.Value:
+        return self.load_at(self.address(row, element), element, filler)
+
+    def load_at(self, address: ir.Value, element: ir.Type = HALF, filler: float = 0) -> ir.Value:
+        vector = ir.VectorType(element, self.lanes)
+        if self.mask is None:
+            return load(self.builder, address, vector)
+        args = self.builder.inttoptr(address, vector.as_pointer()), ir.IntType(32)(1), self.mask
+        return intrinsic(self.builder, "masked.load.{}.p0", vector, vector, *args, splat(vector, filler))
+
+    def store(self, row: ir.Value, value: ir.Value) -> None:
+        address = self.address(row, value.type.element)
+        if self.mask is None:
+            store(self.builder, address, value)
+        else:
+            args = (
+                value,
+                self.builder.inttoptr(address, value.type.as_pointer()),
+                ir.IntType(32)(1),
+                self.mask,
+            )
+            intrinsic(self.builder, "masked.store.{}.p0", value.type, ir.VoidType(), *args)
+
+
+def stream_if(span: Span, wanted: ir.Value, row: ir.Value, value: ir.Value) -> None:
+    """Store a whole vector, past the cache if ``wanted``, which needs a row aligned to a cache line."""
+    builder, barrier = span.builder, ir.FunctionType(ir.VoidType(), [])
+    with builder.if_else(wanted) as (past, through):
+        with past:  # the empty assembly keeps LLVM from merging the two stores into a plain one
+            builder.asm(barrier, "", "", [], side_effect=True)
+            store(builder, span.address(row, value.type.element), value, stream=True)
+            builder.asm(barrier, "", "", [], side_effect=True)
+        with through:
+            span.store(row, value)
+
+
+def read_ahead(builder: ir.IRBuilder, address: ir.Value) -> None:
+    """Start loading what follows an address. It is harmless if nothing does."""
+    byte, option = ir.IntType(8).as_pointer(), ir.IntType(32)
+    prototype = ir.FunctionType(ir.VoidType(), [byte, option, option, option])
+    function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
+    builder.call(
+        function,
+        [builder.inttoptr(builder.add(address, WORD(READ_AHEAD)), byte), option(0), option(3), option(1)],
+    )
+
+
+def ragged_end(builder: ir.IRBuilder, count: ir.Value, lanes: int = LANES) -> Iterator[Span]:
+    """The body of a ``for`` over this is written once, and runs if ``count`` leaves a part of a vector."""
+    left = builder.and_(count, WORD(lanes - 1))
+    with builder.if_then(builder.icmp_unsigned("!=", left, WORD(0))):
+        bits = builder.trunc(builder.sub(builder.shl(WORD(1), left), WORD(1)), ir.IntType(lanes))
+        mask = builder.bitcast(bits, ir.VectorType(ir.IntType(1), lanes))
+        yield Span(builder, builder.sub(count, left), mask, lanes)
+
+
+def whole_spans(builder: ir.IRBuilder, count: ir.Value, lanes: int = LANES) -> Iterator[Span]:
+    """The body of a ``for`` over this is written once, and runs for each whole vector."""
+    with cgutils.for_range(builder, builder.udiv(count, WORD(lanes))) as loop:
+        yield Span(builder, builder.mul(loop.index, WORD(lanes)), None, lanes)
+
+
+def spans(builder: ir.IRBuilder, count: ir.Value, lanes: int = LANES) -> Iterator[Span]:
+    yield from whole_spans(builder, count, lanes)
+    yield from ragged_end(builder, count, lanes)
+
+
+class Variable:
+    """A value that changes in loops and branches. LLVM keeps it in registers."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder, self.slot = builder, cgutils.alloca_once(builder, value.type)
+        self.set(value)
+
+    def get(self) -> ir.Value:
+        return self.builder.load(self.slot)
+
+    def set(self, value: ir.Value) -> None:
+        self.builder.store(value, self.slot)
+
+
+def while_any(builder: ir.IRBuilder, test: Callable[[], ir.Value]) -> Iterator[ir.Value]:
+    """The body of a ``for`` over this is written once, and runs while the mask of ``test`` has a lane set."""
+    start = builder.append_basic_block()
+    builder.branch(start)
+    builder.position_at_end(start)
+    mask = test()
+    with builder.if_then(any_lane(builder, mask), likely=False):
+        yield mask
+        builder.branch(start)
+
+
+def accumulate(
+    builder: ir.IRBuilder, count: ir.Value, start: ir.Value, step: Callable[[ir.Value, ir.Value], ir.Value]
+) -> ir.Value:
+    """The result of ``value = step(value, i)`` for each ``i`` below ``count``."""
+    value = Variable(builder, start)
+    with cgutils.for_range(builder, count) as loop:
+        value.set(step(value.get(), loop.index))
+    return value.get()

@@ -1,0 +1,53 @@
+"""The numbers and structs that Python and the compiled math code share."""
+
+from ctypes import Structure, c_int64
+
+from halfcat.plan.table import words
+
+ADD, SUB, MUL, DIV, FMOD, REMAINDER, ADD_SCALED, CLAMP, COPY = range(9)
+EQ, NE, LT, LE, GT, GE = range(9, 15)
+SUM, MEAN, AMIN, AMAX, DOT = range(15, 20)
+GATHER, PUT, PUT_ADD, SCATTER_ADD, SCATTER, INDEX_SELECT, INDEX_FILL, INDEX_ADD = range(20, 28)
+NONZERO, MERGE, INTERSECT = range(28, 31)
+
+
+def _set_of(*operations: int) -> int:
+    return sum(1 << operation for operation in operations)
+
+
+# Sets of operations, with a bit for each.
+GATHERING, FILLING = _set_of(GATHER, INDEX_SELECT), _set_of(SCATTER, INDEX_FILL)
+ADDING, ON_SLICES = _set_of(SCATTER_ADD, INDEX_ADD, PUT_ADD), _set_of(INDEX_SELECT, INDEX_FILL, INDEX_ADD)
+#: As in torch, only these count a negative index from the end.
+WRAPPING = _set_of(INDEX_FILL, PUT, PUT_ADD)
+SLOW = _set_of(DIV, FMOD, REMAINDER, ADD_SCALED)
+
+
+def is_in(operation: int, operations: int) -> bool:
+    return operations >> operation & 1 != 0
+
+
+#: A kernel's slot in the table is ``(operation * VARIANTS + variant) * HALF_KINDS + kind - FLOAT16``.
+#: A builtin asks for it to be loaded with the verdict ``~slot``, and for a copy kernel as a join does.
+VARIANTS, HALF_KINDS = 3, 2
+SLOTS = (INTERSECT + 1) * VARIANTS * HALF_KINDS
+
+#: The bits of a float64 below its 13 leading ones, which are two more than a half has. Rounding them away
+#: to odd gives a float32 on the same side of every tie, so a cast by way of float32 then rounds only once.
+DROPPED_BITS = (1 << 40) - 1
+
+
+class Kernel(Structure):
+    """The functions of one unit, in the order that it lists them. ``main`` is 0 until it is loaded."""
+
+    _fields_ = words("main", "second", "third")
+
+
+class HostCalls(Structure):
+    """A host, for code that is compiled once for both."""
+
+    _fields_ = (
+        *words("blocked", "describe", "create", "finish"),  # see `halfcat.hosts.entries`
+        *words("int64", "bool"),  # element codes
+        ("has_scalars", c_int64),  # a new result of rank 0 is returned as a scalar
+    )

@@ -1,0 +1,210 @@
+import numpy as np
+import pytest
+import torch
+from support import NumPy, Torch, as_numpy, assert_same, dense, draw_shape, run_python, strides_of
+
+import halfcat as hc
+
+from .reference import EVERY_PATTERN, assert_rounded, exact, in_host, nearest, spread_out, strided
+
+pytestmark = pytest.mark.usefixtures("math_kernels")
+
+ARITHMETIC = {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide},
+    **{"fmod": np.fmod, "remainder": np.remainder},
+}
+COMPARISONS = {
+    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less},
+    **{"le": np.less_equal, "gt": np.greater, "ge": np.greater_equal},
+}
+SPECIAL = [0.0, -0.0, 1.0, -3.0, np.inf, -np.inf, np.nan]
+
+
+@pytest.fixture(autouse=True)
+def quiet_references():
+    with np.errstate(all="ignore"):
+        yield
+
+
+def partners(half):
+    """Rows to meet every value with: special values, the extremes, itself, its negative, and shuffles."""
+    rng = np.random.default_rng(0)
+    constants = [*np.array(SPECIAL, half).view(np.uint16), 1, 0x8001, 0x7BFF, 0x7F7F]
+    rows = [np.full_like(EVERY_PATTERN, bits) for bits in constants]
+    rows += [EVERY_PATTERN, EVERY_PATTERN ^ 0x8000, *(np.roll(EVERY_PATTERN, gap) for gap in (1, 777))]
+    return np.stack([*rows, *(rng.permutation(EVERY_PATTERN) for _ in range(3))]).view(half)
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_every_value_is_correctly_rounded(name, half):
+    a, b = EVERY_PATTERN.view(half), partners(half)
+    for x, y in ((a, b), (b, a)):
+        assert_rounded(getattr(hc.math, name)(x, y), ARITHMETIC[name](exact(x), exact(y)), half)
+
+
+@pytest.mark.parametrize("name", ARITHMETIC)
+def test_a_number_counts_at_its_full_value(name, half):
+    x, function = EVERY_PATTERN.view(half), getattr(hc.math, name)
+    for number in (*SPECIAL, 0.1, -1.1, 1 + 2**-11 + 2**-40, 65536, 1e-9, 3e-41, 1e39, 1e300, 2049, True):
+        assert_rounded(function(x, number), ARITHMETIC[name](exact(x), number), half)
+        assert_rounded(function(number, x), ARITHMETIC[name](number, exact(x)), half)
+
+
+@pytest.mark.parametrize("name", COMPARISONS)
+def test_every_value_compares_rightly(name, half):
+    a, b, function = EVERY_PATTERN.view(half), partners(half), getattr(hc.math, name)
+    assert_same(function(a, b), COMPARISONS[name](exact(a), exact(b)))
+    assert_same(function(a, 0.1), COMPARISONS[name](exact(a), exact(nearest(0.1, half))))
+
+
+def test_clamp_of_every_value(half):
+    x, bounds = EVERY_PATTERN.view(half), partners(half)
+    for low, high in ((bounds, bounds[::-1]), (bounds, None), (None, bounds), (-0.1, 1e6), (2, 1)):
+        wide = [exact(bound) if hasattr(bound, "dtype") else bound for bound in (low, high)]
+        expected = exact(nearest(np.clip(exact(x), *wide), half))
+        np.testing.assert_array_equal(exact(hc.math.clamp(x, low, high)), expected)
+
+
+def test_alpha_is_inside_the_one_rounding(host, half):
+    a, b = in_host(host, EVERY_PATTERN.view(half)), in_host(host, partners(half)[-1])
+    assert_rounded(hc.math.add(a, b, alpha=0.3), exact(a) + 0.3 * exact(b), half)
+    assert_rounded(hc.math.sub(a, b, alpha=7), exact(a) - 7 * exact(b), half)
+    assert_rounded(hc.math.sub(0.1, b, alpha=7), 0.1 - 7 * exact(b), half)
+    assert_rounded(hc.math.add(a, 3, alpha=0.3), exact(a) + 3 * 0.3, half)
+
+
+def test_numbers_that_make_ties_and_cancellations(half):
+    """A short decimal puts many results within a float32 rounding error of a tie, or of zero."""
+    rng = np.random.default_rng(9)
+    x, whole = EVERY_PATTERN.view(half), rng.integers(-300, 300, (2, 30_000)).astype(half)
+    for number in (rng.integers(-999, 999, 25) / 10.0 ** rng.integers(1, 7, 25)).tolist():
+        for name in ("add", "mul", "div"):
+            assert_rounded(getattr(hc.math, name)(x, number), ARITHMETIC[name](exact(x), number), half)
+        for a, b in (whole, (x, x[::-1]), (nearest(exact(x) * -number, half), x)):
+            assert_rounded(hc.math.add(a, b, alpha=number), exact(a) + number * exact(b), half)
+
+
+@pytest.mark.parametrize("length", [1, 32, 65])
+def test_fmod_of_a_huge_quotient(host, length):
+    a, b = (host.array([value] * length, "bfloat16") for value in (2.0**100, 3 * 2.0**-100))
+    assert exact(hc.math.fmod(a, b)).tolist() == [2.0**-100] * length
+
+
+def test_remainder_gives_zero_the_sign_of_the_divisor(host):
+    assert_same(
+        hc.math.remainder(host.array([-4, 4, -2]), host.array([2, -2, 5])), host.array([0.0, -0.0, 3])
+    )
+
+
+def test_random_layouts_and_broadcasts(host, half):
+    rng = np.random.default_rng(1)
+    for trial in range(150):
+        shape = draw_shape(rng, int(rng.integers(1, 6)), 300_000 if trial % 25 == 0 else 2000)
+        other = [size if rng.random() < 0.8 else 1 for size in shape][rng.integers(0, len(shape)) :]
+        a, b = (spread_out(rng, host, rng.normal(size=sizes), half) for sizes in (shape, other))
+        a, b = (a, b) if trial % 3 else (b, a)
+        assert_rounded(hc.math.sub(a, b), exact(a) - exact(b), half)
+        for function, expected in (
+            (hc.math.mul, nearest(exact(a) * exact(b), half)),
+            (hc.math.lt, exact(a) < exact(b)),
+        ):
+            out = strided(rng, host, np.zeros(shape), expected.dtype.name, writable=True)
+            assert function(a, b, out=out) is out
+            assert_same(as_numpy(out), expected)
+
+
+def test_a_result_large_enough_to_bypass_the_cache(host):
+    row, column = np.arange(2049) % 100, np.arange(3100)[:, None] % 100  # some rows are aligned, most not
+    assert_same(hc.math.add(host.array(row), host.array(column)), host.array(row + column))
+
+
+def test_only_the_elements_of_out_are_written(host):
+    base = host.array(np.full((3, 80), 7.0))
+    hc.math.add(host.array(np.ones((3, 35))), 1, out=base[:, 3:38])
+    assert exact(base).tolist() == [[7] * 3 + [2] * 35 + [7] * 42] * 3
+
+
+def test_the_result_follows_the_memory_order_of_the_inputs(host):
+    x = host.permute(dense(np.random.default_rng(2), host, (2, 5, 6, 3)), (0, 3, 1, 2))
+    for other in (x, 2, x[0, :, :1, :1]):
+        assert strides_of(hc.math.mul(x, other)) == strides_of(x * other)
+
+
+def test_out_may_be_an_input_or_overlap_one(host):
+    x = host.array(np.arange(200.0))
+    assert hc.math.add(x, x, out=x) is x
+    hc.math.add(x[:-1], x[:1], out=x[1:])
+    assert exact(x).tolist() == [0, *range(0, 398, 2)]
+    square = host.array(np.arange(4.0).reshape(2, 2))
+    assert exact(hc.math.add(square, square.T, out=square)).tolist() == [[0, 3], [3, 6]]
+
+
+def test_out_follows_torch():
+    x, out = Torch.array([1, 2]), Torch.array([])
+    assert hc.math.add(x, x, out=out).tolist() == [2, 4]
+    version = out._version
+    hc.math.add(x, 1, out=out)
+    assert out._version > version
+    assert hc.math.add(x, x, out=torch.empty(2)).tolist() == [2, 4]
+    with pytest.raises(RuntimeError, match="single memory location"):
+        hc.math.add(x, x, out=x[:1].clone().expand(2))
+
+
+def test_numpy_oddities():
+    x = np.arange(70, dtype=np.float16)
+    unaligned = np.frombuffer(b"\0" + x.tobytes(), np.float16, offset=1)
+    for other in (x.astype(">f2"), unaligned):
+        assert_same(hc.math.add(other, x), x + x)
+    assert_same(hc.math.add(x, np.float16(2)), x + 2)
+    assert type(hc.math.add(x[3], np.array(1, np.float16))) is np.float16
+    with pytest.raises(ValueError, match="read-only"):
+        hc.math.add(x, x, out=unaligned)
+
+
+def test_errors_name_their_cause(host):
+    x = host.array(np.ones((2, 3)))
+    with pytest.raises(hc.ShapeError, match=r"other has size 2 in dim -1, but size 3 or 1"):
+        hc.math.add(x, x.T)
+    with pytest.raises(hc.ShapeError, match=r"out has shape \(3,\), but shape \(2, 3\)"):
+        hc.math.add(x, x, out=host.array([0, 0, 0]))
+    with pytest.raises(TypeError, match="out has dtype"):
+        hc.math.add(x, x, out=host.array(np.ones((2, 3)), "int32"))
+    with pytest.raises(TypeError, match="hosts cannot be mixed"):
+        hc.math.add(x, (Torch if host is NumPy else NumPy).array([1]))
+    with pytest.raises(TypeError, match="only numbers"):
+        hc.math.add(1, 2)
+    with pytest.raises(TypeError, match="min, max or both"):
+        hc.math.clamp(x)
+    with pytest.raises(TypeError, match="alpha must be a real number"):
+        hc.math.add(x, x, alpha="2")
+    with pytest.raises(OverflowError):
+        hc.math.add(x, 10**400)
+    huge = host.broadcast(x[:1, :1], (2**31, 1))
+    with pytest.raises(MemoryError):
+        hc.math.add(huge, huge.T)
+
+
+def test_astype(host, half, kernels_only):
+    x = in_host(host, EVERY_PATTERN.view(half))
+    wide = hc.math.astype(x, host.dtype("float32"))
+    assert_same(wide, host.cast(x, "float32"), any_nan=True)
+    for nudged in (wide * (1 + 2**-11), wide * (1 + 2**-8), wide * 1.3):
+        assert_rounded(hc.math.astype(nudged, host.dtype(half)), exact(nudged), half)
+    out = host.array([0, 0, 0])
+    hc.math.astype(host.array([2049, 2051, 65520], "float32"), host.dtype("float16"), out=out)
+    assert exact(out).tolist() == [2048, 2052, np.inf]
+
+
+GENERIC = """
+import hashlib, numpy as np, halfcat as hc
+x = np.arange(65535, dtype=np.uint16).view(np.float16)
+y = np.random.default_rng(0).normal(size=(99, 77)).astype(np.float16)
+results = [hc.math.remainder(x, x[::-1].copy()), hc.math.mul(x, 0.1)]
+results += [hc.math.sum(y, 0), hc.math.sum(y), hc.math.nonzero(x)]
+print([hashlib.sha256(np.nan_to_num(result).tobytes()).hexdigest() for result in results])
+"""
+
+
+def test_a_cpu_without_vector_extensions_gives_the_same_bits(capsys):
+    exec(GENERIC, {})
+    assert run_python(GENERIC, NUMBA_CPU_NAME="generic") == capsys.readouterr().out
