@@ -1,0 +1,84 @@
+"""Merges the entries of sparse tensors: on the kernels, or with torch's operations on any device."""
+
+from typing import Any
+
+import torch
+
+from halfcat.math import engine, on_torch
+from halfcat.math.checks import check_range
+from halfcat.math.native.state import INTERSECT, MERGE
+from halfcat.plan.shapes import Shape
+from halfcat.plan.verdicts import EMPTY, MISFIT, UNSEEN
+
+Tensor = torch.Tensor
+#: Indices and values, with a column of the one and a row of the other for each entry.
+Entries = tuple[Tensor, Tensor]
+
+
+def entries_of(tensor: Tensor) -> Entries:
+    return tensor._indices(), tensor._values()
+
+
+def as_tensor(entries: Entries, shape: Shape) -> Tensor:
+    """The sparse tensor of sorted, distinct entries."""
+    device = entries[1].device
+    return torch.sparse_coo_tensor(*entries, shape, device=device, is_coalesced=True, check_invariants=False)
+
+
+def check_indices(indices: Tensor, shape: Shape) -> None:
+    """torch builds a sparse tensor without looking at its indices."""
+    if on_torch.is_readable(indices):
+        for d, row in enumerate(indices):
+            check_range(row, shape[d], f"sparse dim {d}")
+
+
+def _places(indices: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct columns in order, and for each column its place among them."""
+    count = indices.shape[1]
+    order = torch.arange(count, device=indices.device)
+    for row in reversed(indices.unbind()):  # a dim at a time, since one key for all could overflow
+        order = order[row[order].argsort(stable=True)]
+    ordered, opens = indices[:, order], torch.ones(count, dtype=torch.bool, device=indices.device)
+    opens[1:] = (ordered[:, 1:] != ordered[:, :-1]).any(0)
+    return ordered[:, opens], torch.empty_like(order).scatter_(0, order, opens.cumsum(0) - 1)
+
+
+def wide_sums(count: int, places: Tensor, terms: Tensor) -> Tensor:
+    """``count`` totals of wide terms. Unlike ``index_add_``, this adds in a fixed order on CUDA too."""
+    totals = terms.new_full((count, *terms.shape[1:]), -0.0)
+    return totals.index_add_(0, places, terms) if terms.is_cpu else totals.index_put_((places,), terms, True)
+
+
+def merge_in_torch(
+    shape: Shape, lists: list[Entries], alpha: float, dtype: torch.dtype, product: bool
+) -> Entries:
+    """``merge`` for any device and shape, whose values may already be wide."""
+    indices = torch.cat([indices for indices, _ in lists], 1)
+    check_indices(indices, shape)
+    indices, places = _places(indices)
+    terms, count = [on_torch.widened(values) for _, values in lists], indices.shape[1]
+    if product:
+        sides = places.split([len(side) for side in terms])
+        shared = (sides[0].bincount(minlength=count) > 0) & (sides[1].bincount(minlength=count) > 0)
+        first, second = (wide_sums(count, *side)[shared] for side in zip(sides, terms, strict=True))
+        return indices[:, shared], on_torch.narrowed(first * second, dtype)
+    totals = wide_sums(count, places, torch.cat([*terms[:-1], terms[-1] * alpha]))
+    return indices, on_torch.narrowed(totals, dtype)
+
+
+def merge(shape: Shape, lists: list[Entries], alpha: float = 1, *, product: bool = False) -> Entries:
+    """The sum of one or two lists, of which the last counts ``alpha`` times, or the product of two."""
+    values, result = lists[0][1], UNSEEN
+    if on_torch.suits_kernels((values,)):
+        args: tuple[Any, ...] = (shape, alpha)
+        for indices, values in reversed(lists):
+            args += indices, values.contiguous()
+        result = engine.call(on_torch.HOST, "merge", INTERSECT if product else MERGE, None, args)
+        if not isinstance(result, int):
+            return result
+    if result == EMPTY and len(lists) == 2 and not product and 0 in (len(values), len(lists[1][1])):
+        return merge(shape, lists[:1]) if len(values) else merge(shape, lists[1:], alpha)
+    if result == MISFIT:
+        for indices, _ in lists:
+            check_indices(indices, shape)
+    return merge_in_torch(shape, lists, alpha, values.dtype, product)

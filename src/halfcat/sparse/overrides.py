@@ -1,0 +1,119 @@
+"""Supplies halfcat's kernels to torch's own operators, for half CPU tensors, until that is undone.
+
+Three operators are enough: torch's ``+``, ``-``, ``add_``, ``to_dense`` and accumulation of gradients all
+end in ``add.out``, and its sparse sums start with ``_coalesce``.
+"""
+
+import threading
+import warnings
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from halfcat import math as hm
+from halfcat.math.on_torch import HALVES, narrowed
+from halfcat.sparse.entries import wide_sums
+from halfcat.sparse.halves import add_into, merged
+
+Tensor = torch.Tensor
+
+
+def _add_out(input: Any, other: Any, *, alpha: Any = 1, out: Tensor) -> Tensor | None:
+    if not (isinstance(input, Tensor) and isinstance(other, Tensor) and other.is_sparse):
+        return None
+    halves = other.dtype in HALVES and input.dtype == other.dtype == out.dtype and input.is_cpu and out.is_cpu
+    if not halves or isinstance(alpha, complex) or input.shape != other.shape or input.layout != out.layout:
+        return None
+    if not input.is_sparse:
+        return add_into(input, other, alpha, out if out.shape == input.shape else out.resize_(input.shape))
+    if input.sparse_dim() != other.sparse_dim():
+        return None
+    total = merged(input, other, alpha=alpha)
+    # Copying into `out` as it is would refuse to change its shape or its number of sparse dims.
+    return out.sparse_resize_and_clear_(total.shape, total.sparse_dim(), total.dense_dim()).copy_(total)
+
+
+def _coalesce(input: Tensor) -> Tensor | None:
+    return merged(input) if input.dtype in HALVES else None
+
+
+def _embedding_backward(
+    grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
+) -> Tensor | None:
+    if grad.dtype not in HALVES or grad.numel() == 0:
+        return None
+    index, terms = indices.reshape(-1).long(), grad.reshape(-1, grad.shape[-1]).contiguous()
+    if by_frequency:
+        counts = index.bincount(minlength=rows).clamp(min=1)
+        result = narrowed(wide_sums(rows, index, terms.double()) / counts[:, None], grad.dtype)
+    else:
+        result = hm.index_add(grad.new_zeros(()).expand(rows, grad.shape[-1]), 0, index, terms)
+    if 0 <= padding < rows:
+        result[padding] = 0
+    return result
+
+
+# Each gives None for what it leaves to torch.
+_KERNELS: dict[tuple[str, str], Callable[..., Tensor | None]] = {
+    ("add.out", "SparseCPU"): _add_out,
+    ("_coalesce", "SparseCPU"): _coalesce,
+    ("embedding_dense_backward", "CPU"): _embedding_backward,
+}
+
+
+def _dispatch(ours: Callable[..., Any], original: Any, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+    with torch.no_grad():  # autograd has already recorded the operator
+        result = ours(*args, **kwargs)
+    return original.call_boxed(keys, *args, **kwargs) if result is None else result
+
+
+def _register() -> torch.library.Library:
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for (name, key), ours in _KERNELS.items():
+            original = torch.library.get_kernel(f"aten::{name}", key)
+            library.impl(name, partial(_dispatch, ours, original), key, with_keyset=True)
+    return library
+
+
+_lock = threading.Lock()
+_libraries: list[torch.library.Library] = []
+_handles: set["Handle"] = set()
+
+
+class Handle:
+    """Keeps the kernels in torch. They leave when every handle has been removed, and not before."""
+
+    def remove(self) -> None:
+        """Undo this call of ``enable``. Doing so again does nothing."""
+        with _lock:
+            _handles.discard(self)
+            if _libraries and not _handles:
+                _libraries.pop()._destroy()
+
+    def __enter__(self) -> "Handle":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.remove()
+
+
+def enable() -> Handle:
+    """Make torch itself add, coalesce and densify sparse half CPU tensors, and sum embedding gradients wide.
+
+    It holds for the whole process, until the handle's ``remove()`` or the end of its ``with`` block.
+
+    >>> s = torch.eye(2, dtype=torch.float16).to_sparse()
+    >>> with hc.sparse.enable():
+    ...     (s + s).values()
+    tensor([2., 2.], dtype=torch.float16)
+    """
+    handle = Handle()
+    with _lock:
+        if not _libraries:
+            _libraries.append(_register())
+        _handles.add(handle)
+    return handle

@@ -1,0 +1,115 @@
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+import halfcat as hc
+
+
+@pytest.fixture
+def enabled():
+    with hc.sparse.enable():
+        yield
+
+
+def ones_at(rows, dtype):
+    return torch.sparse_coo_tensor([rows], torch.ones(len(rows), dtype=dtype), (3,), check_invariants=True)
+
+
+def is_enabled():
+    return ones_at([1] * 4096, torch.float16).coalesce().values().item() == 4096
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_kernels_stay_until_every_handle_is_removed():
+    assert not is_enabled()
+    first = hc.sparse.enable()
+    with hc.sparse.enable():
+        first.remove()
+        first.remove()
+        assert is_enabled()
+    assert not is_enabled()
+    with pytest.raises(NotImplementedError):
+        ones_at([1], torch.float16) + ones_at([1], torch.float16)
+
+
+def test_the_operators_of_torch(half, enabled):
+    dtype = getattr(torch, half)
+    s, many = ones_at([2, 0, 1], dtype), ones_at([1] * 4096, dtype)
+    for _ in range(10):
+        s = s + s
+    assert s.values().tolist() == [1024] * 3
+    assert (s - many).values().tolist() == [1024, -3072, 1024]
+    assert s.add_(s, alpha=-0.5).values().tolist() == [512] * 3
+    assert many.to_dense().tolist() == [0, 4096, 0]
+    assert torch.sparse.sum(many).item() == 4096
+    assert (torch.zeros(3, dtype=dtype) + many).tolist() == [0, 4096, 0]
+    strided = torch.zeros(3, 2, dtype=dtype)
+    strided[:, 1].add_(many, alpha=2)
+    assert strided.tolist() == [[0, 0], [0, 8192], [0, 0]]
+
+
+def test_what_is_left_to_torch_is_unchanged():
+    def outcomes():
+        s, weight = ones_at([1, 1, 0], torch.float32), torch.ones(3, 2, requires_grad=True)
+        torch.embedding(weight, torch.tensor([1, 1, 0]), 0, True).sum().backward()
+        with pytest.raises(RuntimeError) as error:
+            torch.ones(4).half() + s.half()
+        results = [
+            (s + s)._values(),
+            s.coalesce().values(),
+            torch.ones(3).add(s.half(), alpha=2),
+            weight.grad,
+        ]
+        return [result.tolist() for result in results], str(error.value)
+
+    expected = outcomes()
+    with hc.sparse.enable():
+        assert outcomes() == expected
+
+
+def test_gradients_flow_through_a_sparse_sum(enabled):
+    s = ones_at([0, 2], torch.float16).requires_grad_()
+    torch.sparse.sum(s + s).backward()
+    assert s.grad.to_dense().tolist() == [2, 0, 2]
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_gradient_of_a_frequent_row(half, sparse, enabled):
+    embedding = torch.nn.Embedding(3, 8, sparse=sparse, padding_idx=2).to(getattr(torch, half))
+    for _ in range(2):
+        embedding(torch.tensor([1] * 4096 + [0, 2], dtype=torch.int32)).sum().backward()
+    assert embedding.weight.grad.to_dense()[:, 0].tolist() == [2, 8192, 0]
+
+
+def test_scaling_by_frequency(enabled):
+    embedding = torch.nn.Embedding(3, 2, scale_grad_by_freq=True).half()
+    embedding(torch.tensor([[1] * 3000, [0] * 3000])).sum().backward()
+    assert embedding.weight.grad[:, 0].tolist() == [1, 1, 0]
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_sgd_with_momentum_tracks_float32(enabled, nesterov):
+    weights = []
+    for dtype in (torch.float32, torch.float16):
+        torch.manual_seed(0)
+        embedding = torch.nn.Embedding(20, 8, sparse=True).to(dtype)
+        optimizer = torch.optim.SGD(embedding.parameters(), lr=0.01, momentum=0.9, nesterov=nesterov)
+        for _ in range(20):
+            optimizer.zero_grad()
+            for _ in range(2):
+                embedding(torch.randint(20, (6,))).float().square().sum().backward()
+            optimizer.step()
+        weights.append(embedding.weight.detach().float())
+    assert optimizer.state[embedding.weight]["momentum_buffer"]._nnz() <= 20
+    torch.testing.assert_close(*weights, rtol=0, atol=0.01)
+
+
+def test_the_example_tracks_float32():
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "sparse_embedding.py"))
+    single = example["train"](torch.float32, steps=20)
+    with hc.sparse.enable():
+        half = example["train"](torch.float16, steps=20)
+    assert single[-1] < 0.7 * single[0]
+    assert half == pytest.approx(single, rel=0.01)
