@@ -1,0 +1,151 @@
+"""``hc.math`` against each host's own half arithmetic, and against NumKong where it is installed."""
+
+from collections.abc import Iterator
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+import halfcat as hc
+from halfcat.bench.inputs import HOSTS, dtype_in, in_host, same_bits, torch
+from halfcat.bench.measure import Call, Case, Contest, Row, Settings, Target
+
+
+def _slow(row: Row) -> bool:
+    return max(row.ours, min(row.peers.values())) > 20e-6
+
+
+WORST_CASE = Target("worst case above 20 µs", 0.9, _slow, combine=min)
+TARGETS = (
+    Target("NumPy inputs against NumPy", 20, lambda row: row.host == "numpy"),
+    Target("NumPy inputs against NumKong", 2, lambda row: row.host == "numkong"),
+    Target("torch inputs against torch", 2, lambda row: row.host == "torch"),
+    WORST_CASE,
+)
+SIZES, QUICK_SIZES = (2**12, 2**16, 2**20, 2**23, 2**26), (2**12, 2**20)
+#: Elements whose values are drawn afresh. Larger inputs repeat them.
+_DRAWN = 1_000_003
+
+# A case is a function of hc.math and its arguments, where a string names one of `_operands`.
+_WORK: dict[str, tuple[Any, ...]] = {
+    "add": ("add", "x", "y"),
+    "mul by 0.1": ("mul", "x", 0.1),
+    "sub a row": ("sub", "x", "row"),
+    "div": ("div", "x", "y"),
+    "remainder": ("remainder", "x", "y"),
+    "clamp": ("clamp", "x", -0.1, 0.1),
+    "lt": ("lt", "x", "y"),
+    "mul, one transposed": ("mul", "x", "transposed"),
+    "to float32": ("astype", "x", "float32"),
+    "from float32": ("astype", "single", "half"),
+    "sum": ("sum", "x"),
+    "sum of columns": ("sum", "x", 0),
+    "mean of rows": ("mean", "x", 1),
+    "amax": ("amax", "x"),
+    "dot": ("dot", "flat x", "flat y"),
+    "index_select": ("index_select", "x", 0, "rows"),
+    "index_add": ("index_add", "x", 0, "rows", "y"),
+    "index_fill": ("index_fill", "x", 0, "rows", 2.0),
+    "gather": ("gather", "x", 1, "places"),
+    "scatter": ("scatter", "x", 1, "places", "y"),
+    "scatter_add": ("scatter_add", "x", 1, "places", "y"),
+    "nonzero": ("nonzero", "positive"),
+}
+_IN_BFLOAT16 = ("add", "mul by 0.1", "sum", "dot", "index_add")
+
+
+def _operands(rng: np.random.Generator, rows: int, cols: int, dtype: str) -> dict[str, Any]:
+    def drawn(values: np.ndarray, name: str = dtype) -> np.ndarray:
+        return np.resize(values.astype(dtype_in("numpy", name)), (rows, cols))
+
+    count = min(rows * cols, _DRAWN)
+    normal = rng.normal(size=count) / 8  # so that the largest sum fits float16
+    x, y = drawn(normal), drawn(rng.uniform(0.5, 2, count) * rng.choice([-1, 1], count) / 16)
+    return {
+        **{"x": x, "y": y, "flat x": x.ravel(), "flat y": y.ravel(), "row": y[0]},
+        **{"transposed": y.reshape(cols, rows).T, "single": drawn(normal, "float32")},
+        **{"positive": drawn(normal.clip(0)), "rows": rng.integers(0, rows, rows)},
+        "places": drawn(rng.integers(0, cols, count), "int64"),
+    }
+
+
+def _updated(update: Any, x: np.ndarray, *args: Any) -> np.ndarray:
+    result = x.copy()
+    update(result, *args)
+    return result
+
+
+def _numpy_call(name: str, x: Any, *rest: Any) -> Call:
+    renamed = {"mul": "multiply", "sub": "subtract", "div": "divide", "clamp": "clip", "lt": "less"}
+    if name in ("index_select", "gather"):
+        return partial(np.take if name == "index_select" else np.take_along_axis, x, rest[1], rest[0])
+    if name in ("index_add", "index_fill"):
+        return partial(_updated, np.add.at if name == "index_add" else np.ndarray.__setitem__, x, *rest[1:])
+    if name == "scatter":
+        return partial(_updated, np.put_along_axis, x, rest[1], rest[2], rest[0])
+    if name == "scatter_add":
+        return partial(_updated, np.add.at, x, (np.arange(len(x))[:, None], rest[1]), rest[2])
+    if name in ("astype", "sum", "mean", "amax", "nonzero"):  # the methods cost less than the functions
+        return partial(getattr(x, "max" if name == "amax" else name), *rest)
+    return partial(getattr(np, renamed.get(name, name)), x, *rest)
+
+
+def _numkong_call(name: str, x: Any, *rest: Any) -> Call | None:
+    names = {"add": "add", "mul": "multiply", "astype": "astype", "sum": "sum", "amax": "max", "dot": "dot"}
+    if name not in names or x.dtype.name == "bfloat16" or not find_spec("numkong"):
+        return None
+    function = getattr(import_module("numkong"), names[name])
+    return partial(function, x, *(value.name if isinstance(value, np.dtype) else value for value in rest))
+
+
+def _as_array(value: Any) -> np.ndarray:
+    if isinstance(value, tuple):  # from NumPy's nonzero
+        return np.transpose(value)
+    if torch and isinstance(value, torch.Tensor):
+        return (value.float() if value.is_floating_point() else value).numpy()
+    return np.asarray(value)
+
+
+def close(ours: Any, theirs: Any) -> bool:
+    """Equal but for the last digits, which a peer that rounds more than once gets wrong."""
+    if type(ours) is type(theirs) and same_bits(ours[...], theirs[...]):
+        return True
+    a, b = (_as_array(value).astype(np.float32) for value in (ours, theirs))
+    return a.shape == b.shape and bool(np.abs(a - b).max() <= 0.03 * np.abs(b).max())
+
+
+def _contests(name: str, spec: list[Any], operands: dict[str, Any], dtype: str) -> Iterator[Contest]:
+    for host in HOSTS:
+        named = {"float32": dtype_in(host, "float32"), "half": dtype_in(host, dtype)}
+        args = [in_host(host, operands[key]) if key in operands else named.get(key, key) for key in spec]
+        ours, agree = partial(getattr(hc.math, name), *args), close
+        if name in ("sum", "dot"):  # the hosts' half sums stall, so a wide one is the judge
+            wide = getattr(np, name)(
+                *(operands[key].astype(np.float64) if key in operands else key for key in spec)
+            )
+            agree = partial(lambda wide, ours, theirs: close(ours, wide), wide)
+        if host == "torch":
+            peer = partial(torch.Tensor.to if name == "astype" else getattr(torch, name), *args)
+            yield Contest(host, ours, {"torch": peer}, agree)
+            continue
+        yield Contest(host, ours, {"numpy": _numpy_call(name, *args)}, agree)
+        if kong := _numkong_call(name, *args):
+            yield Contest("numkong", ours, {"numkong": kong}, agree)
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    """Matrices of 64 to 4,096 columns; with a seed, of any shape and of sizes in between."""
+    rng = np.random.default_rng(settings.seed or 0)
+    for size in QUICK_SIZES if settings.quick else SIZES:
+        cols = max(2 ** (size.bit_length() // 2 - 1), 64)
+        if settings.seed is not None:
+            size = max(int(size / rng.uniform(1, 4)), SIZES[0])
+            cols = int(2 ** rng.uniform(3, np.log2(size) / 2 + 2))
+        for dtype, labels in (("float16", _WORK), ("bfloat16", _IN_BFLOAT16)):
+            operands = _operands(rng, size // cols, cols, dtype)
+            for label in labels:
+                name, *spec = _WORK[label]
+                contests = list(_contests(name, spec, operands, dtype))
+                yield Case(f"{size // cols} x {cols} {dtype}", label, operands["x"].nbytes, contests)
