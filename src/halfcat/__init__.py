@@ -16,6 +16,10 @@ from halfcat.settings import options
 
 if TYPE_CHECKING:
     from halfcat import caffe2 as caffe2
+    from halfcat import distributed as distributed
+    from halfcat import files as files
+    from halfcat import math as math
+    from halfcat import sparse as sparse
 
 __all__ = [
     "AxisError",

@@ -136,7 +136,7 @@ class Host(Binding):
             return result
         if type(dim) is not int:
             return self._join(arrays, index(dim), mode, dtype, out)
-        if result != MODE and self._supply(result):
+        if result != MODE and self.supply(result):
             result = self.run("copy", arrays, dim, mode, dtype, out)
         if type(result) is int and result == GRADIENT and out is None:
             result = self.join_recorded(arrays, dim, mode, dtype)
@@ -184,12 +184,12 @@ class Host(Binding):
     def cut_on_kernels(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
         """New pieces, or a verdict."""
         pieces = self.blanks(whole, axis, mode, extents)
-        if type(pieces) is int and self._supply(pieces):
+        if type(pieces) is int and self.supply(pieces):
             pieces = self.run("blanks", whole, axis, mode, extents)
         if type(pieces) is int:
             return pieces
         result = self.copy(pieces, axis, mode | CUT | FRESH, None, whole)
-        if type(result) is int and self._supply(result):
+        if type(result) is int and self.supply(result):
             result = self.run("copy", pieces, axis, mode | CUT | FRESH, None, whole)
         return result if type(result) is int else pieces
 

@@ -147,7 +147,7 @@ class Binding(ABC):
             (self.pad,) = self._builtins(padded=True)
         return self.pad(pieces, dim, mode, fill, whole)
 
-    def _supply(self, verdict: int) -> bool:
+    def supply(self, verdict: int) -> bool:
         """Whether ``run`` could get past this verdict, now that any missing kernel or dtype is supplied."""
         if verdict >= KERNEL and not sys.is_finalizing():
             runtime.load_kernel(verdict)
@@ -159,7 +159,7 @@ class Binding(ABC):
 
     def run(self, entry: str, *arguments: Any) -> Any:
         """The result or final verdict of ``copy``, ``blanks`` or ``pad``, on the arrays' device."""
-        while type(result := getattr(self, entry)(*arguments)) is int and self._supply(result):
+        while type(result := getattr(self, entry)(*arguments)) is int and self.supply(result):
             if result == DEVICE:
                 return self.run_on_device(entry, *arguments)
         return result

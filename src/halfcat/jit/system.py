@@ -69,14 +69,15 @@ def fence(builder: ir.IRBuilder) -> None:
     builder.fence("seq_cst")
 
 
-@primitive
-def prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
+def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
     """Start loading a cache line. Any address is harmless."""
     small, pointer = ir.IntType(32), ir.IntType(8).as_pointer()
     prototype = ir.FunctionType(ir.VoidType(), [pointer, small, small, small])
     function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
     builder.call(function, [builder.inttoptr(address, pointer), small(0), small(3), small(1)])
 
+
+prefetch = primitive(emit_prefetch)
 
 # Numba's min, max and // each compile a function or branches of their own; these are one instruction.
 least = primitive(lambda builder, a, b: builder.select(builder.icmp_signed("<", a, b), a, b))

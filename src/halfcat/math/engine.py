@@ -101,6 +101,6 @@ def call(host: Host, builtin: str, operation: int, out: Any, args: Any) -> Any:
                 raise MemoryError("there is not enough memory for the result or for its working space")
             runtime.empty_cache()
             trimmed = True
-        elif (result < KERNEL and result != ELEMENT) or not host._supply(result):
+        elif (result < KERNEL and result != ELEMENT) or not host.supply(result):
             break
     return result

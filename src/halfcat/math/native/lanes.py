@@ -8,6 +8,7 @@ from numba.core import cgutils
 
 from halfcat.cpu.vectors import any_lane, floats, integers, load, narrow, offset, shuffle, splat, store, widen
 from halfcat.jit.structs import WORD
+from halfcat.jit.system import emit_prefetch
 from halfcat.math.native.state import DROPPED_BITS
 from halfcat.plan.table import BFLOAT16, FLOAT16
 
@@ -116,13 +117,7 @@ def stream_if(span: Span, wanted: ir.Value, row: ir.Value, value: ir.Value) -> N
 
 def read_ahead(builder: ir.IRBuilder, address: ir.Value) -> None:
     """Start loading what follows an address. It is harmless if nothing does."""
-    byte, option = ir.IntType(8).as_pointer(), ir.IntType(32)
-    prototype = ir.FunctionType(ir.VoidType(), [byte, option, option, option])
-    function = cgutils.get_or_insert_function(builder.module, prototype, "llvm.prefetch.p0")
-    builder.call(
-        function,
-        [builder.inttoptr(builder.add(address, WORD(READ_AHEAD)), byte), option(0), option(3), option(1)],
-    )
+    emit_prefetch(builder, builder.add(address, WORD(READ_AHEAD)))
 
 
 def ragged_end(builder: ir.IRBuilder, count: ir.Value, lanes: int = LANES) -> Iterator[Span]:

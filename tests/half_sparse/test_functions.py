@@ -5,7 +5,7 @@ from support import assert_same
 
 import halfcat as hc
 
-from ..math.reference import assert_rounded, exact, small_integers, tensor
+from ..half_math.reference import assert_rounded, exact, small_integers, tensor
 
 
 def coo(indices, values, shape, dtype="float16", device="cpu"):
