@@ -37,8 +37,8 @@ def samples(count, length=LARGE, convert=np.asarray):
 
 
 def loader(dataset, collate_fn=hc.collate, workers=1, **options):
-    options.setdefault("multiprocessing_context", "fork")
-    return DataLoader(dataset, 2, num_workers=workers, collate_fn=collate_fn, timeout=60, **options)
+    options = {"multiprocessing_context": "fork", "timeout": 60} | options
+    return DataLoader(dataset, 2, num_workers=workers, collate_fn=collate_fn, **options)
 
 
 def is_intact(batch):
@@ -298,11 +298,16 @@ def test_blocks_have_no_name_and_only_their_owner_may_open_them():
 
 
 def test_a_killed_worker_is_reported_and_its_batches_stay_readable():
-    batches = iter(loader(samples(40)))
-    kept = next(batches)
-    with pytest.raises(RuntimeError, match="DataLoader worker"):
-        os.kill(multiprocessing.active_children()[0].pid, signal.SIGKILL)
-        list(batches)
+    batches = iter(loader(samples(40), timeout=0))
+    kept, (worker,) = next(batches), batches._workers
+    handler = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's would raise at an unforeseeable line
+    try:
+        worker.kill()
+        worker.join()
+        with pytest.raises(RuntimeError, match="DataLoader worker"):
+            list(batches)
+    finally:
+        signal.signal(signal.SIGCHLD, handler)
     assert is_intact(kept)
 
 

@@ -191,7 +191,7 @@ class TorchHost(Host):
 
     def cut_itself(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
         views = whole.unbind(axis) if mode & STACK else whole.split_with_sizes(extents, axis)
-        order = torch.contiguous_format if whole.layout is torch.strided else torch.preserve_format
+        order = torch.contiguous_format if whole.layout is torch.strided else None
         return tuple([view.clone(memory_format=order) for view in views])
 
     def fill_pieces(self, out: Arrays, whole: Any, axis: int, mode: int, extents: Shape) -> None:
