@@ -180,6 +180,8 @@ class TorchHost(Host):
         if dtype is not None:
             if not isinstance(dtype, torch.dtype):
                 raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {dtype!r}")
+            if len({getattr(tensor, "dtype", None) for tensor in arrays}) == 1:  # one cast, not one an input
+                return self.join_itself(arrays, dim, mode, None, None).to(dtype)
             self.shapes(arrays)
             arrays = [tensor.to(dtype) for tensor in arrays]
         join: Any = self.plain_joins[mode]
