@@ -173,3 +173,9 @@ def test_numpy_alone_imports_neither_torch_nor_a_cached_compiler():
     """
     hc.math.sum(np.ones(2, np.float16))
     assert run_python(code).split() == ["False", "False"]
+
+
+def test_clamp_has_a_gradient_with_a_bound_beyond_the_type():
+    x = torch.tensor([1, 3], dtype=torch.float16, requires_grad=True)
+    hc.math.clamp(x, -1e9, 2).sum().backward()
+    assert x.grad.tolist() == [1, 0]

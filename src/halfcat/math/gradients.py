@@ -16,11 +16,21 @@ Tensor = torch.Tensor
 _LINEAR = (ops.ADD, ops.SUB, ops.ADD_SCALED, ops.SUM, ops.MEAN)
 
 
-def _clamp(i: int, grad: Tensor, x: Any, low: Any, high: Any) -> Tensor:
-    low, high = -torch.inf if low is None else low, torch.inf if high is None else high
-    if i == 0:
-        return grad.where(hm.ge(x, low) & hm.le(x, high), 0)
-    return grad.where(hm.lt(x, low) & hm.lt(low, high) if i == 1 else hm.gt(x, high) | hm.lt(high, low), 0)
+def _clamp(i: int, grad: Tensor, *operands: Any) -> Tensor:
+    """By torch's own derivative, whose value where an element equals a bound differs between releases."""
+    as_tensors = any(isinstance(bound, Tensor) for bound in operands[1:])
+
+    def prepared(x: Any) -> Any:
+        if isinstance(x, Tensor):
+            return x.detach().expand_as(grad)
+        rounded = torch.tensor(x, dtype=torch.float64).to(grad.dtype)  # torch refuses a bound that overflows
+        return rounded.to(grad.device) if as_tensors else rounded.item()
+
+    like = [None if x is None else prepared(x) for x in operands]
+    with torch.enable_grad():
+        like[i].requires_grad_()
+        clamped = torch.clamp(*like)
+    return torch.autograd.grad(clamped, like[i], grad, create_graph=torch.is_grad_enabled())[0]
 
 
 def _pointwise(operation: Operation, i: int, grad: Tensor, a: Any, b: Any, third: Any = None) -> Tensor:
