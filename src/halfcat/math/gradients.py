@@ -26,7 +26,7 @@ def _clamp(i: int, grad: Tensor, *operands: Any) -> Tensor:
         rounded = torch.tensor(x, dtype=torch.float64).to(grad.dtype)  # torch refuses a bound that overflows
         return rounded.to(grad.device) if as_tensors else rounded.item()
 
-    like = [None if x is None else prepared(x) for x in operands]
+    like: list[Any] = [None if x is None else prepared(x) for x in operands]
     with torch.enable_grad():
         like[i].requires_grad_()
         clamped = torch.clamp(*like)
