@@ -254,3 +254,13 @@ def test_flattened_numbers_promote_as_in_numpy():
 def test_the_rule_of_casts_is_torchs():
     dtypes = (torch.bool, torch.uint8, torch.int64, torch.half, torch.float64, torch.complex64)
     assert all(TORCH.can_cast(a, b) == torch.can_cast(a, b) for a in dtypes for b in dtypes)
+
+
+def test_cast_pieces_of_one_layout_and_different_widths(host):
+    """They share a kernel, which was chosen for the first one's width."""
+    column = host.array(np.arange(5000)[:, None] % 1000)
+    inputs = [host.broadcast(column, (5000, width)) for width in (2, 3, 5)]
+    assert_same(
+        as_numpy(hc.cat(inputs, 1, dtype=host.dtype("float32"))),
+        as_numpy(host.cast(host.cat(inputs, 1), "float32")),
+    )

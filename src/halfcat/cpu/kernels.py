@@ -261,7 +261,9 @@ def transpose_unit(family: int, width: int, height: int, breadth: int, packed: i
         @compiled
         def swept(block: Block) -> bool:
             last_row, last_col, stream = block.rows - rows, block.cols - cols, block.stream
-            if last_row < 0 or last_col < 0:
+            # Pieces of one form differ in width, and so do the rows of the scratch that a cast packs them in.
+            spaced = packed == PACKED_TARGET and block.target_row != cols * width
+            if last_row < 0 or last_col < 0 or spaced:
                 return False
             target, target_row, source, source_col = (
                 block.target,
