@@ -38,12 +38,12 @@ def _result_dtype(host: Host, arrays: Arrays, dtype: Any, out: Any) -> Any:
     if out is not None:
         host.shapes([out], "out")
         target = out.dtype
+    elif dtype is not None:
+        target = host.checked_dtype(dtype)
     elif host.name == "numpy":  # whose promotion is not associative
-        target = np.result_type(*dtypes) if dtype is None else np.dtype(dtype)
+        target = np.result_type(*dtypes)
     else:
-        target = reduce(host.promote, dtypes) if dtype is None else dtype
-        if type(target) is not type(dtypes[0]):
-            raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {dtype!r}")
+        target = reduce(host.promote, dtypes)
     if dtypes != [target] and (out is not None or host.name == "numpy"):
         host.check_casts(arrays, target)
     return target

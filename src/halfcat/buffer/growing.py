@@ -165,9 +165,7 @@ class Buffer:
     def _dtype_with(self, x: Any) -> Any:
         held = self._storage
         if self._dtype is not None:
-            if is_tensor(x) and type(self._dtype) is not type(x.dtype):
-                raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {self._dtype!r}")
-            dtype = self._dtype if is_tensor(x) else np.dtype(self._dtype)
+            dtype = host_of(x).checked_dtype(self._dtype)
             if not dtype.itemsize:
                 raise TypeError(f"dtype {dtype} has no length: give one, as in 'U16', or give no dtype")
             return dtype

@@ -61,6 +61,10 @@ class Host(Binding):
         """Whether writing to one of ``second`` might change one of ``first``, or that cannot be told."""
 
     @abstractmethod
+    def checked_dtype(self, dtype: Any) -> Any:
+        """The host's dtype for a caller's ``dtype=``, or a TypeError."""
+
+    @abstractmethod
     def is_resized(self, out: Any) -> bool:
         """Whether the host would give a join's ``out`` the shape that it needs."""
 

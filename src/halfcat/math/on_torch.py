@@ -80,8 +80,7 @@ def joins_to_cast(x: Any, dtype: Any) -> bool:
 
 
 def astype(x: Any, dtype: Any) -> Any:
-    if not isinstance(dtype, torch.dtype):
-        raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {dtype!r}")
+    HOST.checked_dtype(dtype)
     return x.to(dtype, copy=True)
 
 

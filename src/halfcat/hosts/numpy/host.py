@@ -128,6 +128,9 @@ class NumPyHost(Host):
         written = [array for array in second if isinstance(array, _ndarray)]
         return any(not isinstance(a, _ndarray) or np.may_share_memory(a, b) for b in written for a in read)
 
+    def checked_dtype(self, dtype: Any) -> Any:
+        return np.dtype(dtype)
+
     def is_resized(self, out: Any) -> bool:
         return False
 

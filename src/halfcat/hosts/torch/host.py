@@ -173,13 +173,17 @@ class TorchHost(Host):
         read = spans(first)
         return any(a < end and start < b for start, end in spans(second) for a, b in read)
 
+    def checked_dtype(self, dtype: Any) -> Any:
+        if not isinstance(dtype, torch.dtype):
+            raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {dtype!r}")
+        return dtype
+
     def is_resized(self, out: Any) -> bool:
         return True
 
     def join_itself(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> Any:
         if dtype is not None:
-            if not isinstance(dtype, torch.dtype):
-                raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {dtype!r}")
+            self.checked_dtype(dtype)
             if len({getattr(tensor, "dtype", None) for tensor in arrays}) == 1:  # one cast, not one an input
                 return self.join_itself(arrays, dim, mode, None, None).to(dtype)
             self.shapes(arrays)
