@@ -46,7 +46,9 @@ def test_a_wrong_result_stops_the_run():
     "suite", ["joins", "cuts", "gradients", "preallocated", "padding", "sweep", "growth"]
 )
 def test_the_suites_agree_with_their_peers_on_fresh_shapes(suite):
-    cases = list(islice(import_module(f"halfcat.bench.{suite}").cases(Settings(quick=True, seed=1)), 4))
+    cases = list(
+        islice(import_module(f"halfcat.bench.suites.{suite}").cases(Settings(quick=True, seed=1)), 4)
+    )
     assert cases
     for contest in (contest for case in cases for contest in case.contests):
         assert all(contest.agree(contest.ours(), peer()) for peer in contest.peers.values())

@@ -5,9 +5,9 @@ import torch
 from click.testing import CliRunner
 
 import halfcat as hc
-from halfcat.bench import cuda
 from halfcat.bench.inputs import in_host
 from halfcat.bench.measure import Settings
+from halfcat.bench.suites import cuda
 from halfcat.cli import app
 from halfcat.cuda.regimes import REGIMES
 

@@ -62,7 +62,9 @@ def test_calls_from_several_threads(host, math_kernels):
 
 @pytest.mark.parametrize(("suite", "count"), [("math", 27), ("sparse", 8)])
 def test_the_benchmark_agrees_with_its_peers(suite, count):
-    cases = list(islice(import_module(f"halfcat.bench.{suite}").cases(Settings(quick=True, seed=1)), count))
+    cases = list(
+        islice(import_module(f"halfcat.bench.suites.{suite}").cases(Settings(quick=True, seed=1)), count)
+    )
     assert len(cases) == count
     for contest in (contest for case in cases for contest in case.contests):
         assert all(contest.agree(contest.ours(), peer()) for peer in contest.peers.values())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from halfcat.bench import CUDA_SUITES, DEFAULT_SUITES, SUITES
+from halfcat.bench.suites import CUDA_SUITES, DEFAULT_SUITES, SUITES
 from halfcat.settings import options
 
 _FILE = click.Path(dir_okay=False, path_type=Path)
@@ -60,7 +60,7 @@ def bench(
         if device == "cuda":
             console.print(f"gpu {inputs.torch.cuda.get_device_name()}", highlight=False)
         for name in suites or (CUDA_SUITES if device == "cuda" else DEFAULT_SUITES):
-            suite, measured = import_module(f"halfcat.bench.{name}"), []
+            suite, measured = import_module(f"halfcat.bench.suites.{name}"), []
             for count, case in enumerate(suite.cases(settings), 1):
                 # Drawn once and not animated: a spinner's thread would disturb the timing.
                 with console.status(escape(f"{name} {count}: {case.name}"), refresh_per_second=1e-3):

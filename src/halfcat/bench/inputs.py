@@ -1,5 +1,6 @@
 """Arrays for the suites: one description, the same values and strides in each installed host."""
 
+import math
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -20,21 +21,24 @@ def dtype_in(host: str, name: str) -> Any:
 
 def filled(shape: tuple[int, ...], dtype: str = "float16", salt: int = 0) -> np.ndarray:
     """Values from 0 to 255 that differ with ``salt`` and repeat with a long prime period."""
-    count = int(np.prod(shape))
+    count = math.prod(shape)
     values = _NOISE.take(np.arange(salt * 101, salt * 101 + min(count, len(_NOISE))), mode="wrap")
-    return np.resize(values.astype(dtype_in("numpy", dtype)), shape).copy()
+    values = values > 100 if dtype == "bool" else values.astype(dtype_in("numpy", dtype))
+    return np.resize(values, shape).copy()
 
 
 def in_host(host: str, array: np.ndarray) -> Any:
     """``array`` itself, or a tensor with the same values and strides in memory that torch allocated."""
     if host == "numpy":
         return array
+    if array.flags.c_contiguous:
+        raw = torch.from_numpy(array.view(f"u{array.itemsize}"))
+        return raw.view(dtype_in(host, array.dtype.name)).clone()
     strides = [stride // array.itemsize for stride in array.strides]
     span = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True))
     raw = np.lib.stride_tricks.as_strided(array.view(f"u{array.itemsize}"), (span,), (array.itemsize,))
     memory = torch.tensor(raw.view(np.uint8)).view(dtype_in(host, array.dtype.name))
-    tensor = memory.as_strided(array.shape, strides)
-    return tensor.clone() if array.flags.c_contiguous else tensor
+    return memory.as_strided(array.shape, strides)
 
 
 def same_bits(ours: Any, theirs: Any) -> bool:

@@ -43,6 +43,8 @@ class Case:
     limits: list[Call] = field(default_factory=list)
     #: Seconds for ``repeats`` of a call, if the wall clock around a loop would not do.
     clock: Callable[[Call, int], float] | None = None
+    #: For timing all of its calls. A quick run takes a quarter.
+    seconds: float = 0.6
 
 
 @dataclass
@@ -78,6 +80,9 @@ class Target:
         return self.combine(values) if values else None
 
 
+WORST_CASE = Target("worst case above 20 µs", 0.9, lambda row: row.ours > 20e-6, combine=min)
+
+
 def wall_clock(call: Call, repeats: int) -> float:
     """Results are dropped inside the timed loop, so freeing them counts."""
     start = perf_counter()
@@ -107,7 +112,8 @@ def measure(suite: str, case: Case, settings: Settings) -> list[Row]:
             if not contest.agree(contest.ours(), peer()):
                 raise AssertionError(f"{case.name}: halfcat's result differs from that of {name}")
         calls += [contest.ours, *contest.peers.values()]
-    times = iter(medians([*calls, *case.limits], 0.15 if settings.quick else 0.6, case.clock or wall_clock))
+    seconds = case.seconds / (4 if settings.quick else 1)
+    times = iter(medians([*calls, *case.limits], seconds, case.clock or wall_clock))
     timed = [
         (contest.host, next(times), {name: next(times) for name in contest.peers})
         for contest in case.contests

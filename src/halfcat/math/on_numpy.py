@@ -11,16 +11,10 @@ from halfcat.math.operations import Arguments, Operation, is_number
 HOST = NUMPY
 NO_DIMS_MEANS_ALL = False
 
-_NAMES = {
+NUMPY_NAMES = {
     **{"sub": "subtract", "mul": "multiply", "div": "divide", "clamp": "clip", "nonzero": "argwhere"},
-    **{
-        "eq": "equal",
-        "ne": "not_equal",
-        "lt": "less",
-        "le": "less_equal",
-        "gt": "greater",
-        "ge": "greater_equal",
-    },
+    **{"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal"},
+    **{"gt": "greater", "ge": "greater_equal"},
 }
 
 
@@ -104,7 +98,7 @@ def _indexed(operation: Operation, x: Any, axis: int, index: Any, source: Any = 
 def _itself(operation: Operation, args: Arguments) -> Any:
     if operation.builtin == "indexed":
         return _indexed(operation, *args)
-    function = getattr(np, _NAMES.get(operation.name, operation.name))
+    function = getattr(np, NUMPY_NAMES.get(operation.name, operation.name))
     if operation is ops.ADD_SCALED:
         return args[0] + args[1] * args[2]
     if operation.builtin == "reduction" and operation is not ops.DOT:

@@ -8,8 +8,8 @@ import numpy as np
 
 import halfcat as hc
 from halfcat.bench.inputs import torch
-from halfcat.bench.math import WORST_CASE, close
-from halfcat.bench.measure import Case, Contest, Settings, Target
+from halfcat.bench.measure import WORST_CASE, Case, Contest, Settings, Target
+from halfcat.bench.suites.math import close
 
 TARGETS = (
     Target("coalesce against torch", 6, lambda row: row.group == "coalesce"),
@@ -21,19 +21,19 @@ _SHAPES = [(4096, 2, 1), (64, 1, 64), (4096, 1, 64), (250_000, 2, 1), (20_000, 1
 _LARGE_SHAPES = [(200_000, 1, 64), (4_000_000, 3, 1), (500_000, 1, 128)]
 
 
-def _drawn(rng: np.random.Generator, count: int, rank: int, width: int) -> Any:
-    """Uniform entries among twice as many places, so that about a fifth are duplicates."""
-    side, dense = round((2 * count) ** (1 / rank)), (width,) * (width > 1)
+def drawn(rng: np.random.Generator, count: int, rank: int, width: int, spread: int = 2) -> Any:
+    """Uniform entries among ``spread`` times as many places. With 2, about a fifth are duplicates."""
+    side, dense = round((spread * count) ** (1 / rank)), (width,) * (width > 1)
     values = torch.from_numpy(rng.random((count, *dense), np.float32)).half()
     indices = torch.tensor(rng.integers(0, side, (rank, count)))
     return torch.sparse_coo_tensor(indices, values, (side,) * rank + dense, check_invariants=False)
 
 
-def _agree(ours: Any, theirs: Any) -> bool:
+def agree(ours: Any, theirs: Any) -> bool:
     if not ours.is_sparse:
         return close(ours, theirs)
     theirs = theirs.coalesce()
-    return torch.equal(ours.indices(), theirs.indices()) and close(ours.values(), theirs.values().half())
+    return torch.equal(ours.indices(), theirs.indices()) and close(ours.values(), theirs.values())
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -42,7 +42,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     for count, rank, width in (_SHAPES if settings.quick else _SHAPES + _LARGE_SHAPES) if torch else ():
         if settings.seed is not None:
             count, width = int(count * rng.uniform(0.3, 1)), int(width * rng.uniform(0.5, 1.5)) or 1
-        a, b = _drawn(rng, count, rank, width), _drawn(rng, count, rank, width)
+        a, b = drawn(rng, count, rank, width), drawn(rng, count, rank, width)
         c, d = hc.sparse.coalesce(a), hc.sparse.coalesce(b)
         work = {
             "coalesce": (partial(hc.sparse.coalesce, a), a.coalesce),
@@ -52,4 +52,4 @@ def cases(settings: Settings) -> Iterator[Case]:
         }
         for group, (ours, peer) in work.items():
             name = f"{count} entries of {width}, in {rank}-d"
-            yield Case(group, name, a._values().nbytes, [Contest("torch", ours, {"torch": peer}, _agree)])
+            yield Case(group, name, a._values().nbytes, [Contest("torch", ours, {"torch": peer}, agree)])

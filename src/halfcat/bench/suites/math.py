@@ -10,14 +10,9 @@ import numpy as np
 
 import halfcat as hc
 from halfcat.bench.inputs import HOSTS, dtype_in, in_host, same_bits, torch
-from halfcat.bench.measure import Call, Case, Contest, Row, Settings, Target
+from halfcat.bench.measure import WORST_CASE, Call, Case, Contest, Settings, Target
+from halfcat.math.on_numpy import NUMPY_NAMES
 
-
-def _slow(row: Row) -> bool:
-    return max(row.ours, min(row.peers.values())) > 20e-6
-
-
-WORST_CASE = Target("worst case above 20 µs", 0.9, _slow, combine=min)
 TARGETS = (
     Target("NumPy inputs against NumPy", 20, lambda row: row.host == "numpy"),
     Target("NumPy inputs against NumKong", 2, lambda row: row.host == "numkong"),
@@ -25,6 +20,7 @@ TARGETS = (
     WORST_CASE,
 )
 SIZES, QUICK_SIZES = (2**12, 2**16, 2**20, 2**23, 2**26), (2**12, 2**20)
+FLOAT16_MAX = 65504
 #: Elements whose values are drawn afresh. Larger inputs repeat them.
 _DRAWN = 1_000_003
 
@@ -77,19 +73,30 @@ def _updated(update: Any, x: np.ndarray, *args: Any) -> np.ndarray:
     return result
 
 
-def _numpy_call(name: str, x: Any, *rest: Any) -> Call:
-    renamed = {"mul": "multiply", "sub": "subtract", "div": "divide", "clamp": "clip", "lt": "less"}
+def _numpy_indexing(name: str, x: Any, dim: int, index: Any, *source: Any) -> Call:
     if name in ("index_select", "gather"):
-        return partial(np.take if name == "index_select" else np.take_along_axis, x, rest[1], rest[0])
-    if name in ("index_add", "index_fill"):
-        return partial(_updated, np.add.at if name == "index_add" else np.ndarray.__setitem__, x, *rest[1:])
+        return partial(np.take if name == "index_select" else np.take_along_axis, x, index, dim)
     if name == "scatter":
-        return partial(_updated, np.put_along_axis, x, rest[1], rest[2], rest[0])
-    if name == "scatter_add":
-        return partial(_updated, np.add.at, x, (np.arange(len(x))[:, None], rest[1]), rest[2])
-    if name in ("astype", "sum", "mean", "amax", "nonzero"):  # the methods cost less than the functions
-        return partial(getattr(x, "max" if name == "amax" else name), *rest)
-    return partial(getattr(np, renamed.get(name, name)), x, *rest)
+        return partial(_updated, np.put_along_axis, x, index, *source, dim)
+    others = np.indices(index.shape, sparse=True) if name == "scatter_add" else [slice(None)] * (dim + 1)
+    places = (*others[:dim], index, *others[dim + 1 :])
+    return partial(
+        _updated, np.ndarray.__setitem__ if name == "index_fill" else np.add.at, x, places, *source
+    )
+
+
+def _numpy_call(name: str, x: Any, *rest: Any, alpha: float = 1) -> Call:
+    if name.startswith(("index", "gather", "scatter")):
+        return _numpy_indexing(name, x, *rest)
+    if name == "nonzero":
+        return x.nonzero
+    if name == "put":
+        update = (lambda result, *args: np.add.at(result.reshape(-1), *args)) if rest[2] else np.put
+        return partial(_updated, update, x, *rest[:2])
+    if name in ("astype", "sum", "mean", "amin", "amax"):  # the methods cost less than the functions
+        return partial(getattr(x, name[1:] if name in ("amin", "amax") else name), *rest)
+    function = getattr(np, NUMPY_NAMES.get(name, name))
+    return partial(function, x, *rest) if alpha == 1 else lambda: function(x, rest[0] * alpha)
 
 
 def _numkong_call(name: str, x: Any, *rest: Any) -> Call | None:
@@ -101,8 +108,6 @@ def _numkong_call(name: str, x: Any, *rest: Any) -> Call | None:
 
 
 def _as_array(value: Any) -> np.ndarray:
-    if isinstance(value, tuple):  # from NumPy's nonzero
-        return np.transpose(value)
     if torch and isinstance(value, torch.Tensor):
         return (value.float() if value.is_floating_point() else value).numpy()
     return np.asarray(value)
@@ -110,29 +115,41 @@ def _as_array(value: Any) -> np.ndarray:
 
 def close(ours: Any, theirs: Any) -> bool:
     """Equal but for the last digits, which a peer that rounds more than once gets wrong."""
-    if type(ours) is type(theirs) and same_bits(ours[...], theirs[...]):
-        return True
-    a, b = (_as_array(value).astype(np.float32) for value in (ours, theirs))
-    return a.shape == b.shape and bool(np.abs(a - b).max() <= 0.03 * np.abs(b).max())
+    theirs = np.transpose(theirs) if isinstance(theirs, tuple) else theirs  # from NumPy's nonzero
+    if type(ours) is type(theirs) and ours.dtype == theirs.dtype and "float" not in str(ours.dtype):
+        return same_bits(ours[...], theirs[...])
+    a, b = (_as_array(value).astype(np.float32).clip(-FLOAT16_MAX, FLOAT16_MAX) for value in (ours, theirs))
+    return a.shape == b.shape and bool(np.abs(a - b).max(initial=0) <= 0.03 * np.abs(b).max(initial=0) + 1e-3)
+
+
+def _widened(value: Any) -> Any:
+    if "float" not in str(getattr(value, "dtype", "")):
+        return value
+    return value.astype(np.float64) if isinstance(value, np.ndarray) else value.double()
+
+
+def _host_call(host: str, name: str, *args: Any, **keywords: Any) -> Call:
+    if host == "numpy":
+        return _numpy_call(name, *args, **keywords)
+    return partial(torch.Tensor.to if name == "astype" else getattr(torch, name), *args, **keywords)
+
+
+def contest(host: str, name: str, *args: Any, **keywords: Any) -> Contest:
+    """A function of ``hc.math`` against the host's. The hosts' half sums stall, so wide ones judge those."""
+    ours, agree = partial(getattr(hc.math, name), *args, **keywords), close
+    if name in ("sum", "mean", "dot", "index_add", "scatter_add"):
+        wide = _as_array(_host_call(host, name, *map(_widened, args))())
+        agree = partial(lambda wide, ours, theirs: close(ours, wide), wide)
+    return Contest(host, ours, {host: _host_call(host, name, *args, **keywords)}, agree)
 
 
 def _contests(name: str, spec: list[Any], operands: dict[str, Any], dtype: str) -> Iterator[Contest]:
     for host in HOSTS:
         named = {"float32": dtype_in(host, "float32"), "half": dtype_in(host, dtype)}
         args = [in_host(host, operands[key]) if key in operands else named.get(key, key) for key in spec]
-        ours, agree = partial(getattr(hc.math, name), *args), close
-        if name in ("sum", "dot"):  # the hosts' half sums stall, so a wide one is the judge
-            wide = getattr(np, name)(
-                *(operands[key].astype(np.float64) if key in operands else key for key in spec)
-            )
-            agree = partial(lambda wide, ours, theirs: close(ours, wide), wide)
-        if host == "torch":
-            peer = partial(torch.Tensor.to if name == "astype" else getattr(torch, name), *args)
-            yield Contest(host, ours, {"torch": peer}, agree)
-            continue
-        yield Contest(host, ours, {"numpy": _numpy_call(name, *args)}, agree)
-        if kong := _numkong_call(name, *args):
-            yield Contest("numkong", ours, {"numkong": kong}, agree)
+        yield (usual := contest(host, name, *args))
+        if host == "numpy" and (kong := _numkong_call(name, *args)):
+            yield Contest("numkong", usual.ours, {"numkong": kong}, usual.agree)
 
 
 def cases(settings: Settings) -> Iterator[Case]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from halfcat.bench import joins
 from halfcat.bench.inputs import torch
 from halfcat.bench.measure import Call, Case, Settings, Target, wall_clock
+from halfcat.bench.suites import joins
 
 TARGETS = (Target("against the host", 1), Target("worst case", 0.9, combine=min))
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from halfcat.bench.inputs import HOSTS, filled
-from halfcat.bench.joins import case_of, contest, hosted
 from halfcat.bench.measure import Case, Settings, Target
+from halfcat.bench.suites.joins import case_of, contest, hosted
 from halfcat.bench.workloads import Work
 
 TARGETS = (

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import halfcat as hc
 from halfcat.bench.inputs import HOSTS, filled, in_host, torch
-from halfcat.bench.joins import host_join
 from halfcat.bench.measure import Case, Contest, Settings, Target
+from halfcat.bench.suites.joins import host_join
 
 TARGETS = (
     Target(
@@ -50,19 +50,24 @@ def _runs(settings: Settings) -> Iterator[Run]:
         yield run
 
 
-def _buffered(inputs: list[Any], run: Run, use: Callable[[Any], Any]) -> Any:
+def _as_it_is(so_far: Any) -> Any:
+    return so_far
+
+
+def buffered(inputs: list[Any], run: Run, use: Callable[[Any], Any] = _as_it_is) -> Any:
     buffer = hc.Buffer(run.dim, window=run.window)
     for x in inputs:
         result = use(buffer.append(x))
     return result
 
 
-def _repeated(join: Any, inputs: list[Any], run: Run, use: Callable[[Any], Any]) -> Any:
+def repeated(join: Any, inputs: list[Any], run: Run, use: Callable[[Any], Any] = _as_it_is) -> Any:
     so_far, result = inputs[0], use(inputs[0])
+    window = (*[slice(None)] * run.dim, slice(-(run.window or 0), None))
     for x in inputs[1:]:
         so_far = join([so_far, x], run.dim)
         if run.window:
-            so_far = so_far[..., -run.window :, :]
+            so_far = so_far[window]
         result = use(so_far)
     return result
 
@@ -75,15 +80,15 @@ def _case(group: str, run: Run, hosts: tuple[str, ...], use: Callable[[Any], Any
     arrays, contests = [filled(run.shape, run.dtype, salt) for salt in range(run.steps)], []
     for host in hosts:
         inputs = [in_host(host, array) for array in arrays]
-        peer = partial(_repeated, host_join(host, False), inputs, run, use)
-        contests.append(Contest(host, partial(_buffered, inputs, run, use), {host: peer}))
+        peer = partial(repeated, host_join(host, False), inputs, run, use)
+        contests.append(Contest(host, partial(buffered, inputs, run, use), {host: peer}))
     return Case(group, f"{run.name}: {run.steps:,} of {run.shape}", arrays[0].nbytes * run.steps, contests)
 
 
 def cases(settings: Settings) -> Iterator[Case]:
     runs = list(_runs(settings))
     for run in runs:
-        yield _case("appends", run, HOSTS, lambda so_far: so_far)
+        yield _case("appends", run, HOSTS, _as_it_is)
     if torch:
         run = runs[0]._replace(steps=min(runs[0].steps, 512))
         query = in_host("torch", filled(run.shape)) / 4096

@@ -11,8 +11,8 @@ from typing import Any
 import halfcat as hc
 from halfcat.bench import workloads as recipes
 from halfcat.bench.inputs import dtype_in, filled, in_host, torch
-from halfcat.bench.joins import case_of, host_join
 from halfcat.bench.measure import Call, Case, Contest, Row, Settings, Target
+from halfcat.bench.suites.joins import case_of, host_join
 from halfcat.bench.workloads import MB, Pick, Work
 from halfcat.padding import pad_stack
 

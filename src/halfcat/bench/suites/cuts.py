@@ -9,8 +9,8 @@ import numpy as np
 
 import halfcat as hc
 from halfcat.bench.inputs import HOSTS, in_host, torch
-from halfcat.bench.joins import case_of, host_join
 from halfcat.bench.measure import Call, Case, Contest, Settings, Target
+from halfcat.bench.suites.joins import case_of, host_join
 from halfcat.bench.workloads import workloads
 
 TARGETS = (
@@ -24,6 +24,14 @@ _GROUPS = {
     "many small": "many pieces",
     "large": "large",
 }
+
+
+def numpy_views(x: np.ndarray, dim: int, sizes: list[int] | None) -> Call:
+    """A call that gives the pieces as views. Their slices are made beforehand."""
+    if sizes is None:
+        return partial(np.moveaxis, x, dim, 0)
+    parts = [(*[slice(None)] * dim, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+    return partial(map, x.__getitem__, parts)
 
 
 def contest(host: str, x: Any, dim: int, sizes: list[int] | None) -> Contest:
@@ -40,11 +48,9 @@ def contest(host: str, x: Any, dim: int, sizes: list[int] | None) -> Contest:
                 view.clone(memory_format=torch.contiguous_format) for view in views(*arguments)
             ],
         }
-    elif sizes is None:
-        peers = {"numpy views, copied": lambda: [view.copy() for view in np.moveaxis(x, dim, 0)]}
     else:
-        parts = [(*[slice(None)] * dim, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
-        peers = {"numpy views, copied": lambda: [x[part].copy() for part in parts]}
+        views = numpy_views(x, dim, sizes)
+        peers = {"numpy views, copied": lambda: [view.copy() for view in views()]}
     return Contest(host, ours, peers)
 
 

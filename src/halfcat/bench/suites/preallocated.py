@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from halfcat.bench.inputs import HOSTS
-from halfcat.bench.joins import case_of, contest, host_join, hosted
 from halfcat.bench.measure import Case, Contest, Settings, Target
+from halfcat.bench.suites.joins import case_of, contest, host_join, hosted
 from halfcat.bench.workloads import workloads
 from halfcat.joins import cat, stack
 
