@@ -20,8 +20,8 @@ def ones(*shape, dtype="float16"):
         ([ones(300, 300)], {"dtype": "float32"}, "cast while copying"),
         (
             [ones(300, 300)],
-            {"dtype": "float64"},
-            "NumPy joins 1 inputs into shape (300, 300), because the kernels cast only",
+            {"dtype": "complex64"},
+            "NumPy joins 1 inputs into shape (300, 300), because the kernels do not make this cast",
         ),
         ([ones(3000, 300)], {}, "recycled"),
         ([torch.ones(1 << 22, requires_grad=True)], {}, "Gradients are recorded"),

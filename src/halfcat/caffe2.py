@@ -13,7 +13,7 @@ import numpy as np
 from halfcat.errors import CastError, ShapeError
 from halfcat.hosts import host_of, host_of_dtype, inputs_of
 from halfcat.plan.shapes import Shape, checked_axis, checked_sizes, joined_shape, piece_shape
-from halfcat.plan.verdicts import CAT, STACK
+from halfcat.plan.verdicts import ALIKE, CAT, STACK
 
 __all__ = [
     "Cost",
@@ -84,7 +84,7 @@ def _dim(axis: int | None, order: str | None, add_axis: bool = False) -> int:
 def _integers(values: Any, name: str) -> list[int]:
     listed = values.tolist() if hasattr(values, "tolist") else values
     try:
-        return [index(value) for value in listed]
+        return list(map(index, listed))
     except TypeError:
         raise TypeError(f"{name} must be a list or a 1-d array of integers, with their values") from None
 
@@ -109,6 +109,13 @@ def _plan_concat(inputs: Sequence[Any], dim: int, add_axis: bool) -> tuple[Shape
             f"input {i} has size {extents[i]} in dim {dim}, which an int32 split_info cannot hold"
         )
     return shape, extents
+
+
+def _extents(inputs: Sequence[Any], dim: int) -> list[int]:
+    try:
+        return [tensor.shape[dim] for tensor in inputs]
+    except IndexError:
+        return [0]
 
 
 def _plan_split(x: Any, num_outputs: int | None, split: Any, dim: int, add_axis: bool) -> _Cut:
@@ -151,8 +158,11 @@ def _plan_by_lengths(x: Any, lengths: Any, num_outputs: int, dim: int, scaling: 
             raise ShapeError(
                 f"the lengths add up to {total}, which does not divide the input's size {shape[axis]}"
             )
-    scaled = checked_sizes([length * scale for length in listed], shape[axis])
-    return _Cut(axis, tuple(sum(scaled[i * group : (i + 1) * group]) for i in range(count)))
+    scaled = checked_sizes(listed if scale == 1 else [length * scale for length in listed], shape[axis])
+    return _Cut(
+        axis,
+        scaled if group == 1 else tuple([sum(scaled[i * group : (i + 1) * group]) for i in range(count)]),
+    )
 
 
 def _cut(x: Any, cut: _Cut) -> tuple[Any, ...]:
@@ -175,8 +185,15 @@ def concat(
     """
     dim = _dim(axis, order, add_axis)
     inputs, host = inputs_of(inputs)
-    _, extents = _plan_concat(inputs, dim, add_axis)
-    return host.join(inputs, dim, STACK if add_axis else CAT, None, None), host.as_array(extents, host.int32)
+    mode, extents = STACK if add_axis else CAT, [0]
+    output = host.attempt("copy", inputs, dim, mode | ALIKE, None, None)
+    if output is not None and output.shape[dim] <= _MAX_INFO:
+        extents = [1] * len(inputs) if add_axis else _extents(inputs, dim)
+    if 0 in extents:  # cat passes over an input of shape (0,), but Concat does not
+        _, extents = _plan_concat(inputs, dim, add_axis)
+    if output is None:
+        output = host.join(inputs, dim, mode, None, None)
+    return output, host.as_array(extents, host.int32)
 
 
 def split(
@@ -218,9 +235,9 @@ def infer_concat(
 ) -> tuple[TensorSpec, TensorSpec]:
     """The specs of what ``concat`` would return."""
     shape, extents = _plan_concat(inputs, _dim(axis, order, add_axis), add_axis)
-    return TensorSpec(shape, inputs[0].dtype), TensorSpec(
-        (len(extents),), host_of_dtype(inputs[0].dtype).int32
-    )
+    dtype = inputs[0].dtype
+    native = dtype if getattr(_dtype(inputs[0]), "isnative", True) else _dtype(inputs[0]).newbyteorder()
+    return TensorSpec(shape, native), TensorSpec((len(extents),), host_of_dtype(dtype).int32)
 
 
 def infer_split(

@@ -7,7 +7,7 @@ import numpy as np
 
 from halfcat.consuming import join_and_release
 from halfcat.hosts import BY_TYPE, inputs_of, is_tensor
-from halfcat.plan.verdicts import CAT, STACK
+from halfcat.plan.verdicts import CAT, FLAT, STACK
 
 Array = TypeVar("Array")
 #: The default of ``axis``, where None has a meaning of its own.
@@ -21,22 +21,26 @@ def either_name(dim: Any, axis: Any) -> Any:
     return axis
 
 
-def flattened(arrays: Iterable[Any]) -> list[Any]:
-    return [x.ravel() if type(x) is np.ndarray or is_tensor(x) else np.ravel(x) for x in inputs_of(arrays)[0]]
+def flattened(arrays: Sequence[Any]) -> list[Any]:
+    return [x.ravel() if type(x) in BY_TYPE or is_tensor(x) else np.ravel(x) for x in arrays]
 
 
 def numpy_flattens(arrays: Sequence[Any]) -> bool:
     """Whether ``dim=None`` is left to NumPy, which copies strided inputs once and promotes numbers."""
-    return not any(map(is_tensor, arrays)) and any(
+    examples = dict(zip(map(type, arrays), arrays, strict=True)).values()
+    return not any(map(is_tensor, examples)) and any(
         not x.flags.c_contiguous if type(x) is np.ndarray else isinstance(x, int | float | complex)
         for x in arrays
     )
 
 
-def _flat(arrays: Sequence[Any], dtype: Any, out: Any) -> Any:
-    if out is None and numpy_flattens(arrays):
-        return np.concatenate(arrays, axis=None, dtype=dtype)
-    return cat(flattened(arrays), dtype=dtype, out=out)
+def _flat(arrays: Iterable[Any], dtype: Any, out: Any) -> Any:
+    inputs, host = inputs_of(arrays)
+    if (result := host.attempt("copy", inputs, 0, CAT | FLAT, dtype, out)) is not None:
+        return result
+    if out is None and numpy_flattens(inputs):
+        return np.concatenate(inputs, axis=None, dtype=dtype)
+    return cat(flattened(inputs), dtype=dtype, out=out)
 
 
 def _consumed(arrays: Any, dim: int | None, dtype: Any, out: Any) -> Any:
@@ -72,7 +76,7 @@ def cat(
     if consume:
         return _consumed(arrays, dim, dtype, out)
     if dim is None:
-        return _flat(inputs_of(arrays)[0], dtype, out)
+        return _flat(arrays, dtype, out)
     host = (
         BY_TYPE.get(type(arrays[0])) if (type(arrays) is list or type(arrays) is tuple) and arrays else None
     )

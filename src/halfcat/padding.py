@@ -1,19 +1,22 @@
 """``pad_stack``."""
 
 from collections.abc import Iterable
-from functools import lru_cache, reduce
+from functools import reduce
 from operator import index
 from typing import Any, Literal
 
 import numpy as np
 
 from halfcat.hosts import inputs_of, is_tensor
-from halfcat.hosts.base import Host
+from halfcat.hosts.base import Host, check_one_target, is_traced
 from halfcat.hosts.binding import Arrays
 from halfcat.plan.shapes import Shape, padded_shape
-from halfcat.plan.verdicts import CAST, DETACHED, GRADIENT, LEFT, MODE, PAD, STACK, UNSEEN
+from halfcat.plan.verdicts import ALIKE, CAST, DETACHED, GRADIENT, LEFT, MODE, PAD, STACK
 
 MAX_MULTIPLE = 2**40
+MOST_SCALARS = 64
+
+_scalars: dict[tuple[Any, str], Any] = {}
 
 
 def _held(host: Host, fill: Any, dtype: Any) -> Any:
@@ -23,15 +26,27 @@ def _held(host: Host, fill: Any, dtype: Any) -> Any:
     return held
 
 
-@lru_cache(maxsize=64)
-def _scalar(host: Host, fill: Any, spelling: str, dtype: Any) -> Any:
-    """The fill as a 0-d array. ``spelling`` tells -0.0 from 0.0, which are equal as keys."""
-    return host.as_array(_held(host, fill, dtype), dtype)
+def _scalar(host: Host, fill: Any, dtype: Any) -> Any:
+    """The fill as a 0-d array. No torch mode may be active."""
+    key = dtype, repr(fill)  # which tells -0.0 from 0.0
+    if (scalar := _scalars.get(key)) is None:
+        if len(_scalars) >= MOST_SCALARS:
+            _scalars.clear()
+        scalar = _scalars[key] = host.as_array(_held(host, fill, dtype), dtype)
+    return scalar
+
+
+def padding_mode(side: str, multiple: int) -> int:
+    """What to ask of the kernels, if these arguments are right."""
+    if side not in ("left", "right"):
+        raise ValueError(f"side must be 'left' or 'right', not {side!r}")
+    if not 1 <= index(multiple) <= MAX_MULTIPLE:
+        raise ValueError(f"multiple must be from 1 to 2**40, not {multiple}")
+    return STACK | LEFT * (side == "left") | PAD * index(multiple)
 
 
 def _result_dtype(host: Host, arrays: Arrays, dtype: Any, out: Any) -> Any:
-    if dtype is not None and out is not None:
-        raise TypeError("give dtype or out, not both: out has a dtype of its own")
+    check_one_target(dtype, out)
     dtypes = [*{array.dtype for array in arrays}]
     if len(dtypes) == 1 and dtype is None and out is None and getattr(dtypes[0], "isnative", True):
         return dtypes[0]
@@ -68,6 +83,31 @@ def _boxes(shapes: list[Shape], padded: Shape, left: bool) -> list[tuple[slice, 
     ]
 
 
+def _padded(host: Host, inputs: Arrays, fill: Any, mode: int, dtype: Any, out: Any) -> Any:
+    result: Any = MODE
+    if not host.in_mode():
+        scalar = _scalar(host, fill, dtype)
+        result = host.run("pad", inputs, 0, mode, scalar, out)
+        if type(result) is int and result == CAST:
+            inputs = [host.as_array(array, dtype) for array in inputs]
+            result = host.run("pad", inputs, 0, mode, scalar, out)
+    if type(result) is not int:
+        return result
+    shapes = host.shapes(inputs)
+    padded = padded_shape(shapes, mode // PAD)
+    boxes = _boxes(shapes, padded, bool(mode & LEFT))
+    if result == GRADIENT and out is None:
+        result = host.run("pad", inputs, 0, mode | DETACHED, scalar, None)
+        if type(result) is not int:
+            return host.record_padding(result, inputs, boxes)
+    held = _held(host, fill, dtype)
+    rows = [
+        host.pad_itself(host.as_array(x, dtype), padded, box, held)
+        for x, box in zip(inputs, boxes, strict=True)
+    ]
+    return host.join(rows, 0, STACK, None, out)
+
+
 def pad_stack(
     arrays: Iterable[Any],
     *,
@@ -87,39 +127,17 @@ def pad_stack(
     array([[4, 5, 6],
            [0, 0, 7]])
     """
-    if side not in ("left", "right"):
-        raise ValueError(f"side must be 'left' or 'right', not {side!r}")
-    if not 1 <= index(multiple) <= MAX_MULTIPLE:
-        raise ValueError(f"multiple must be from 1 to 2**40, not {multiple}")
-    inputs, host = inputs_of(arrays)
-    if {*map(type, inputs)} != {host.array_type}:
-        inputs = _as_arrays(host, inputs)
-    dtype, left = _result_dtype(host, inputs, dtype, out), side == "left"
-    fill = fill.item() if is_tensor(fill) else fill[()] if isinstance(fill, np.ndarray) else fill
-    mode = STACK | LEFT * left | PAD * index(multiple)
-
-    result: Any = MODE
-    if not host.in_mode():
-        scalar = _scalar(host, fill, repr(fill), dtype)
-        result = host.run("pad", inputs, 0, mode, scalar, out)
-        if type(result) is int and result == CAST:
-            inputs = [host.as_array(array, dtype) for array in inputs]
-            result = host.run("pad", inputs, 0, mode, scalar, out)
-    if type(result) is int:
-        shapes = host.shapes(inputs)
-        padded = padded_shape(shapes, multiple)
-        boxes = _boxes(shapes, padded, left)
-        recorded = result == GRADIENT and out is None
-        result = host.run("pad", inputs, 0, mode | DETACHED, scalar, None) if recorded else UNSEEN
-        if type(result) is int:
-            held = _held(host, fill, dtype)
-            rows = [
-                host.pad_itself(host.as_array(x, dtype), padded, box, held)
-                for x, box in zip(inputs, boxes, strict=True)
-            ]
-            result = host.join(rows, 0, STACK, None, out)
-        else:
-            result = host.record_padding(result, inputs, boxes)
-    if not return_sizes:
-        return result
-    return result, host.as_array(host.shapes(inputs), host.int64)
+    mode, (inputs, host), result = padding_mode(side, multiple), inputs_of(arrays), None
+    if (
+        dtype is None
+        and type(fill) in (int, float)
+        and type(inputs[0]) is host.array_type
+        and not is_traced()
+    ):
+        scalar = _scalars.get((inputs[0].dtype, repr(fill)))  # a call like an earlier one needs no checks
+        result = None if scalar is None else host.attempt("pad", inputs, 0, mode | ALIKE, scalar, out)
+    if result is None:
+        inputs = inputs if {*map(type, inputs)} == {host.array_type} else _as_arrays(host, inputs)
+        fill = fill.item() if is_tensor(fill) else fill[()] if isinstance(fill, np.ndarray) else fill
+        result = _padded(host, inputs, fill, mode, _result_dtype(host, inputs, dtype, out), out)
+    return (result, host.as_array(host.shapes(inputs), host.int64)) if return_sizes else result

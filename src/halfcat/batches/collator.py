@@ -16,6 +16,7 @@ from halfcat.batches.fields import Style
 from halfcat.batches.results import dtype_in, is_floating, name_of, worker_outbox
 from halfcat.errors import ShapeError
 from halfcat.hosts import is_tensor
+from halfcat.padding import padding_mode
 
 #: The keys, attribute names and positions that lead from a sample to one of its fields.
 Path = tuple[Any, ...]
@@ -233,10 +234,7 @@ class Collator:
     ) -> None:
         if to not in ("torch", "numpy"):
             raise ValueError(f"to must be 'torch' or 'numpy', not {to!r}")
-        if side not in ("left", "right"):
-            raise ValueError(f"side must be 'left' or 'right', not {side!r}")
-        if index(multiple) < 1:
-            raise ValueError(f"multiple must be 1 or more, not {multiple}")
+        padding_mode(side, multiple)
         if pad is None and (side, multiple) != ("right", 1):
             raise ValueError("side and multiple apply to padded fields, but pad is not given")
         if dtype is not None:

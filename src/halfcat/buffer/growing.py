@@ -50,7 +50,6 @@ def _storage_for(x: Any, shape: Shape, dtype: Any) -> tuple[Any, Any]:
     with torch.inference_mode(False):  # an inference tensor could not be written once that mode has ended
         pooled = x.is_cpu and type(x) is torch.Tensor
         storage = host_of(x).empty(shape, dtype) if pooled else x.new_empty(shape, dtype=dtype)
-        storage.zero_()  # torch.save of a view stores the spare room, which must not hold old results
         # `.data` counts versions apart, or autograd would take an append for a change to earlier views.
         return storage, storage.data
 
@@ -185,6 +184,8 @@ class Buffer:
             least = LEAST_BYTES * extent // x.nbytes if x.nbytes else 0
             shape = piece_shape(tuple(x.shape), axis, max(GROWTH * (kept + extent), least), drop=False)
             storage, writer = _storage_for(x, shape, dtype)
+            if is_tensor(x):  # torch.save of a view stores the spare room, which must not hold old results
+                writer.narrow(axis, kept + extent, shape[axis] - kept - extent).zero_()
             if kept:
                 cat([self._writer[(*before, slice(end - kept, end))]], out=writer[(*before, slice(kept))])
             end = kept

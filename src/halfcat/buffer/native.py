@@ -1,81 +1,79 @@
-"""Compiled: a small append into spare room, and the view of the contents, in one call.
+"""Compiled: an append into spare room, and the view of the contents, in one call.
 
-Through the host those are three operations, each of which costs more than the copy.
+Through the host those are three operations, each of which costs more than a small copy.
 """
 
+from ctypes import c_int64, sizeof
 from typing import Any
 
-from halfcat.hosts.entries import BRIEF_BYTES
+from halfcat.hosts.entries import CPU_ENGINE, execute, new_job, new_table
 from halfcat.jit.compiler import compiled
-from halfcat.jit.structs import words_at
-from halfcat.jit.system import box, extern, incref, memcpy, most, new_word, no_memory, none, unbox
-from halfcat.plan.build import new_axes, new_view
-from halfcat.plan.table import MAX_RANK, WIDTH_MASK, View
-from halfcat.plan.verdicts import ACCEPTED, CUT, FAILED
-
-#: An input in more contiguous runs than this is left to the copy kernels, which are faster at many.
-MOST_RUNS = 256
+from halfcat.jit.structs import on_stack, primitive, words_at
+from halfcat.jit.system import (
+    PyTuple,
+    as_tuple,
+    box,
+    extern,
+    free,
+    incref,
+    most,
+    new_word,
+    no_memory,
+    none,
+    unbox,
+)
+from halfcat.plan.build import collector, new_axes, new_view
+from halfcat.plan.table import Table, View
+from halfcat.plan.verdicts import ACCEPTED, CAT, CUT, FAILED, MISFIT, UNSEEN
 
 list_item, set_list_item = extern("PyList_GetItem"), extern("PyList_SetItem", 32)
+prepare, new_single = CPU_ENGINE.prepare, on_stack(c_int64, sizeof(PyTuple) // 8 + 1)
 
 
 @compiled
-def copy_runs(new: View, room: View, axis: int, end: int) -> bool:
-    """Copy ``new`` into the row-major ``room`` from index ``end`` of ``axis``, if it fits and is small."""
-    if new.element != room.element or new.rank != room.rank or new.rank > MAX_RANK:
-        return False
-    index, outer, run, runs = new_axes(), new.rank, new.element & WIDTH_MASK, 1
-    for d in range(new.rank - 1, -1, -1):
-        size, index[d] = new.sizes[d], 0
-        if size == 0 or (end + size > room.sizes[d] if d == axis else size != room.sizes[d]):
-            return False
-        if outer == d + 1 and d >= axis and (size == 1 or new.strides[d] * new.unit == run):
-            outer, run = d, run * size
-        else:
-            runs *= size
-    if runs > MOST_RUNS or runs * run >= BRIEF_BYTES:
-        return False
-    source, target = new.address, room.address + end * room.strides[axis] * room.unit
-    for _ in range(runs):
-        memcpy(target, source, run)
-        for d in range(outer - 1, -1, -1):
-            step = 1 if index[d] + 1 < new.sizes[d] else -index[d]
-            index[d] += step
-            source += step * new.strides[d] * new.unit
-            target += step * room.strides[d] * room.unit
-            if step == 1:
-                break
-    return True
+def copy_into(table: Table, room: View, end: int) -> int:
+    """Carry out a table of one piece, from index ``end`` of ``room``. A verdict, if it does not fit."""
+    whole, job, fits = table.whole.dims, new_job(), table.element == room.element and table.rank == room.rank
+    for d in range(table.rank if fits else 0):
+        size = whole[d].size
+        fits &= end + size <= room.sizes[d] if d == table.axis else size == room.sizes[d]
+        whole[d].stride = room.strides[d] * room.unit * (size != 1)
+    if not fits:
+        return MISFIT
+    table.address, table.whole.element = (
+        room.address + end * room.strides[table.axis] * room.unit,
+        room.element,
+    )
+    job.table, job.frugal = table, 1
+    return UNSEEN if prepare(job) else FAILED if execute(job) else ACCEPTED
 
 
 def _unit(natives: tuple[Any, ...], view_of: Any) -> list[Any]:
     """``view_of(storage, room, axis, start, length)`` gives a new view, or 0."""
     blocked, describe, *_ = natives
+    collect = collector(describe, primitive(lambda *_: None))
 
     @compiled
     def append(module: int, arguments: int, count: int) -> int:
         """``append(x, storage, span, axis, window)``: the contents, having moved ``span``; or None."""
-        args, new, room = words_at(arguments), new_view(), new_view()
+        args, room, table, inputs = words_at(arguments), new_view(), new_table(), as_tuple(new_single())
         storage, span, axis, window = args[1], args[2], unbox(args[3]), unbox(args[4])
+        end, inputs.size, inputs.items[0], table.pieces = unbox(list_item(span, 1)), 1, args[0], 0
         verdict = blocked()
-        if verdict == FAILED:
-            return 0
-        start, end, contents = unbox(list_item(span, 0)), unbox(list_item(span, 1)), 0
-        if (
-            verdict == ACCEPTED
-            and describe(args[0], new, 0) == ACCEPTED
-            and describe(storage, room, CUT) == ACCEPTED
-            and copy_runs(new, room, axis, end)
-        ):
-            end += new.sizes[axis]
-            start = most(start, end - window)
-            contents = view_of(storage, room, axis, start, end - start)
-            if contents:
-                set_list_item(span, 0, box(start))
-                set_list_item(span, 1, box(end))
-            return contents
-        incref(none())
-        return none()
+        verdict = verdict if verdict else collect(table, inputs, axis, CAT)
+        verdict = verdict if verdict else describe(storage, room, CUT)
+        extent = 0 if verdict else table.whole.dims[axis].size
+        verdict = verdict if verdict else copy_into(table, room, end)
+        free(table.pieces)
+        if verdict != ACCEPTED:
+            incref(0 if verdict == FAILED else none())
+            return 0 if verdict == FAILED else none()
+        start = most(unbox(list_item(span, 0)), end + extent - window)
+        contents = view_of(storage, room, axis, start, end + extent - start)
+        if contents:
+            set_list_item(span, 0, box(start))
+            set_list_item(span, 1, box(end + extent))
+        return contents
 
     return [append]
 

@@ -22,7 +22,9 @@ from halfcat.cpu.state import (
 )
 from halfcat.jit.compiler import compiled
 from halfcat.jit.system import floor_power_of_two, least, quotient, symbol
-from halfcat.plan.table import KIND_MASK, KIND_SHIFT, WIDTH_MASK, Form
+from halfcat.plan.build import kind_of
+from halfcat.plan.table import FLOAT64, WIDTH_MASK, Form
+from halfcat.plan.verdicts import TINY_BYTES
 
 #: The most short rows or columns that are shuffled as one packed stream.
 MAX_PACKED = 8
@@ -30,6 +32,9 @@ MAX_PACKED = 8
 SQUARE_BYTES = 32
 #: A block with this many rows, or bytes, repays a kernel's call. Taking rows further out scatters accesses.
 ENOUGH_ROWS, ENOUGH_BYTES = 16, 256
+
+#: Tiny calls load the kernel that they lack once they have copied this much without it.
+PATIENCE_BYTES = 1024 * 1024
 
 # How a form is copied: along contiguous rows, along strided ones, or across the source's fastest axis.
 CONTIGUOUS, STRIDED, CROSSED = range(3)
@@ -79,6 +84,13 @@ def kernel_at(key: int) -> int:
 
 
 @compiled
+def goes_without(nbytes: int) -> bool:
+    """Whether a call of this size should do without a kernel that is not loaded."""
+    the_kernels().spared += nbytes
+    return nbytes < TINY_BYTES and the_kernels().spared < PATIENCE_BYTES
+
+
+@compiled
 def choose_kernel(job: Job, form: Form) -> int:
     """Fill in the form's device fields, and say how it is copied. A kernel not loaded is left negative."""
     table, dims = job.table, form.dims
@@ -113,8 +125,9 @@ def choose_kernel(job: Job, form: Form) -> int:
     )
 
     if form.element != table.whole.element:
-        kind, target_kind = form.element >> KIND_SHIFT, table.whole.element >> KIND_SHIFT
-        form.kernel = kernel_at(CONVERT + (kind & KIND_MASK) * FIRST + (target_kind & KIND_MASK) * SECOND)
+        kind, target_kind = kind_of(form.element), kind_of(table.whole.element)
+        once = job.rounds_once & (kind == FLOAT64)
+        form.kernel = kernel_at(CONVERT + kind * FIRST + target_kind * SECOND + once * THIRD)
         if manner != CONTIGUOUS or (breadth < LANES and rows != rank):
             # Staged: gathered into contiguous scratch, cast there, and scattered.
             dense = breadth * source_width
@@ -133,10 +146,12 @@ def choose_kernel(job: Job, form: Form) -> int:
         else:
             key = move_key(WEAVE, width, line.size, table.count, step, across, line.stride, width)
         form.kernel = kernel_at(key)
-        if key & FAMILY_MASK >= WEAVE and (form.kernel > 0 or not job.frugal):
+        if key & FAMILY_MASK >= WEAVE and (form.kernel > 0 or not (job.frugal and goes_without(job.bytes))):
             form.rows, form.cols = (axis, axis - 1) if table.cut else (axis - 1, axis)
             job.woven = 1
             return CROSSED
     key = move_key(TRANSPOSE, width, height, breadth, target[rows].stride, target_col, source_row, source_col)
-    form.kernel = kernel_at(RUNS if job.frugal and kernel_at(key) < 0 else key)
+    form.kernel = kernel_at(key)
+    if form.kernel < 0 and job.frugal and goes_without(job.bytes):
+        form.kernel = kernel_at(RUNS)
     return manner

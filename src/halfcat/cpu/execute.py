@@ -1,17 +1,19 @@
 """Compiled: carries out a scheduled table, tile by tile."""
 
-from ctypes import c_float
+from ctypes import c_uint8
 from typing import Any
 
-from halfcat.cpu.schedule import STAGED_ELEMENTS, schedule
-from halfcat.cpu.state import Block, Job
+from halfcat.cpu.choice import the_kernels
+from halfcat.cpu.schedule import LONG_BAND_BYTES, STAGED_BYTES, schedule
+from halfcat.cpu.state import CACHE_LINE, STREAMED_RUN, Block, Job
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to
-from halfcat.jit.system import atomic_or, call, ceiling, least, most, prefetch, quotient
+from halfcat.jit.system import atomic_or, call, ceiling, least, memcpy, most, prefetch, quotient
 from halfcat.plan.build import new_axes, simplify
 from halfcat.plan.table import WIDTH_MASK, Form
 
-as_job, new_block, new_scratch = pointer_to(Job), on_stack(Block), on_stack(c_float, STAGED_ELEMENTS)
+as_job, new_block, new_scratch = pointer_to(Job), on_stack(Block), on_stack(c_uint8, STAGED_BYTES)
+new_band = on_stack(c_uint8, LONG_BAND_BYTES)
 
 
 @compiled
@@ -39,14 +41,23 @@ def staged_cast(block: Block, form: Form) -> int:
 
 
 @compiled
-def copy_tile(address: int, number: int) -> int:
-    """Copy the part of every piece that lies in one tile."""
-    job = as_job(address)
+def fetch(start: int, count: int, step: int, nbytes: int) -> None:
+    """Start loading ``count`` runs of ``nbytes``, which lie ``step`` bytes apart."""
+    if 0 <= step < nbytes + CACHE_LINE:
+        count, nbytes = 1, count * step
+    for i in range(count):
+        for line in range(0, nbytes, CACHE_LINE):
+            prefetch(start + i * step + line)
+
+
+@compiled
+def copy_box(job: Job, number: int, band: int) -> int:
+    """Copy the part of every piece that lies in one tile, or in one band by way of the scratch ``band``."""
     table = job.table
     rank, axis, cut, whole, pieces = table.rank, table.axis, table.cut, table.whole.dims, table.pieces
     corner, sizes, index, block = new_axes(), new_axes(), new_axes(), new_block()
-    block.width, block.stream = table.whole.element & WIDTH_MASK, job.stream
-    origin = table.address
+    block.width, block.stream = table.whole.element & WIDTH_MASK, 0 if band else job.stream
+    origin, runs = table.address, the_kernels().addresses[0]
     for d in range(rank - 1, -1, -1):
         tiles = ceiling(whole[d].size, job.tile[d]) if number else 1
         rest = quotient(number, tiles)
@@ -62,7 +73,8 @@ def copy_tile(address: int, number: int) -> int:
         passed = pieces[middle].start + pieces[middle].extent <= low
         first, end = (middle + 1, end) if passed else (first, middle)
 
-    flags = known = shift = outer = missed = 0
+    flags = known = shift = outer = missed = plain = 0
+    base, lead = band if band else origin, job.lead
     for i in range(first, table.count):
         piece = pieces[i]
         if piece.start >= high:
@@ -79,10 +91,11 @@ def copy_tile(address: int, number: int) -> int:
             target, source = (dims, whole) if cut else (whole, dims)
             block.target_row, block.target_col = target[rows].stride, target[cols].stride
             block.source_row, block.source_col = source[rows].stride, source[cols].stride
+            plain = rank == 1 and form.kernel == runs and dims[axis].stride == whole_step == block.width
         if missed:
             continue
         start = most(piece.start, low)
-        in_whole, in_piece = origin + form.offset + (start - low) * whole_step, shift
+        in_whole, in_piece = base + form.offset + (start - low) * whole_step, shift
         if job.woven:
             if cut:
                 block.target_row = address_of(piece)
@@ -92,9 +105,15 @@ def copy_tile(address: int, number: int) -> int:
             sizes[axis] = least(piece.start + piece.extent, high) - start
             in_piece += piece.address + (start - piece.start) * dims[axis].stride
             if job.ahead and i + job.ahead < table.count:
-                coming = pieces[i + job.ahead].address + shift
-                for line in range(0, job.fetched, 64):
-                    prefetch(coming + line)
+                fetch(pieces[i + job.ahead].address + shift, 1, job.fetched, job.fetched)
+            nbytes = sizes[axis] * whole_step
+            if plain and nbytes < STREAMED_RUN:  # the call of a kernel would cost more than the copy
+                memcpy(in_piece if cut else in_whole, in_whole if cut else in_piece, nbytes)
+                continue
+            if band:  # what the next band takes of this piece
+                step, reach = dims[lead].stride, sizes[cols] * block.source_col
+                reach = least(reach * (sizes[rows] if rows != lead else 1), 2 * whole[lead].stride)
+                fetch(in_piece + sizes[lead] * step, sizes[lead], step, reach)
         block.rows, block.cols = sizes[rows], sizes[cols]
         d = 0
         while d >= 0:
@@ -111,6 +130,22 @@ def copy_tile(address: int, number: int) -> int:
                 d -= 1
         if job.woven:
             break
+    if band:
+        block.target, block.source, block.target_col, block.source_col = origin, band, 1, 1
+        block.rows, block.cols, block.width, block.stream = 1, sizes[lead] * whole[lead].stride, 1, 1
+        call(runs, block)
+    return flags
+
+
+@compiled
+def copy_tile(address: int, number: int) -> int:
+    job, flags = as_job(address), 0
+    band, first, end = 0, number, number + 1
+    if job.bands:
+        band, first = address_of(new_band()), number * job.batch
+        end = least(first + job.batch, job.bands)
+    for box in range(first, end):
+        flags |= copy_box(job, box, band)
     if flags:
         atomic_or(job.flags, flags)
     return 0

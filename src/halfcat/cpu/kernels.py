@@ -9,10 +9,20 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from halfcat.cpu import vectors
-from halfcat.cpu.state import LANES, PACKED_NEITHER, PACKED_SOURCE, PACKED_TARGET, UNWEAVE, WEAVE, Block
-from halfcat.cpu.vectors import (
+from halfcat.cpu import casts
+from halfcat.cpu.permutes import WINDOW, permuted
+from halfcat.cpu.state import (
     CACHE_LINE,
+    LANES,
+    PACKED_NEITHER,
+    PACKED_SOURCE,
+    PACKED_TARGET,
+    STREAMED_RUN,
+    UNWEAVE,
+    WEAVE,
+    Block,
+)
+from halfcat.cpu.vectors import (
     REGISTER_BYTES,
     integers,
     load,
@@ -30,8 +40,6 @@ from halfcat.plan.table import KIND_WIDTHS, PIECE_BYTES
 
 #: From this length a run is worth the call and start-up of memcpy.
 LONG_RUN = 2048
-#: From this length a run is streamed even though its ragged ends go through the cache.
-STREAMED_RUN = 1024
 #: From this length a run of whole cache lines is streamed. Shorter ones scatter memory's write bursts.
 STREAMED_LINES = 256
 THIN = 4
@@ -93,6 +101,10 @@ def runs(address: int) -> int:
         target_step, source_step = target_skip, source_skip
         if target_step == nbytes and source_step == nbytes:
             nbytes, count = nbytes * count, 1
+    elif target_step == nbytes and permuted(
+        block.target, block.source, repeats, target_skip, source_skip, count, nbytes, source_step
+    ):
+        return 0
     elif count < least(repeats, 16):  # keep the long loop inside
         count, repeats = repeats, count
         target_step, source_step, target_skip, source_skip = (
@@ -104,7 +116,9 @@ def runs(address: int) -> int:
     if nbytes <= 2 * CACHE_LINE:
         for i in range(repeats):
             target, source = block.target + i * target_skip, block.source + i * source_skip
-            short_runs(target, source, count, nbytes, target_step, source_step)
+            close = target_step <= WINDOW // 2
+            if not (close and permuted(target, source, count, target_step, source_step, nbytes, 1, 1)):
+                short_runs(target, source, count, nbytes, target_step, source_step)
         return 0
     last, stream = nbytes - CACHE_LINE, block.stream & is_streamed(block.target | target_step, nbytes)
     for i in range(count):
@@ -180,13 +194,13 @@ def line_unit(width: int, stride: int) -> list[Any]:
     return _along_rows(step, width, stride * width)
 
 
-def convert_unit(source_kind: int, target_kind: int) -> list[Any]:
+def convert_unit(source_kind: int, target_kind: int, rounds_once: int) -> list[Any]:
     """Contiguous rows of one kind into contiguous rows of another."""
 
     def step(lanes: int) -> Any:
         def build(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, stream: ir.Value) -> ir.Value:
             raw = load(builder, source, integers(KIND_WIDTHS[source_kind], lanes))
-            result, flags = vectors.cast(builder, raw, source_kind, target_kind)
+            result, flags = casts.cast(builder, raw, source_kind, target_kind, rounds_once)
             store_all(builder, [(target, result)], stream)
             return flags
 

@@ -158,7 +158,7 @@ def _unit_of(key: int) -> tuple[Any, ...]:
     if family == state.LINE:
         return ("line_unit", first, second - state.STEP_BIAS)
     if family == state.CONVERT:
-        return ("convert_unit", first, second)
+        return ("convert_unit", first, second, third)
     return ("transpose_unit", family, first, second, third, fourth)
 
 
@@ -169,4 +169,4 @@ def load_kernel(key: int) -> None:
         if key not in kernels.keys[: kernels.count]:
             (address,) = loader.load("halfcat.cpu.kernels", *_unit_of(key)).values()
             kernels.keys[kernels.count], kernels.addresses[kernels.count] = key, address
-            kernels.count += 1
+            kernels.count, kernels.spared = kernels.count + 1, 0

@@ -1,7 +1,7 @@
 """Compiled: cuts a simplified table into tiles, and decides its threads, streaming and prefetching."""
 
-from halfcat.cpu.choice import CONTIGUOUS, CROSSED, choose_kernel, the_kernels
-from halfcat.cpu.state import Job
+from halfcat.cpu.choice import CONTIGUOUS, CROSSED, choose_kernel, goes_without, the_kernels
+from halfcat.cpu.state import CACHE_LINE, STREAMED_RUN, Job
 from halfcat.jit.compiler import compiled
 from halfcat.jit.system import ceiling, least, most, quotient
 from halfcat.plan.build import as_form
@@ -11,8 +11,8 @@ from halfcat.plan.verdicts import INPUT_BYTES, TINY_BYTES
 #: Bounds on a tile, which is an eighth of the whole. Larger ones prefetch better; smaller ones stay in
 #: cache from one piece to the next, and share out more evenly.
 SMALL_TILE_BYTES, LARGE_TILE_BYTES = 128 * 1024, 256 * 1024
-#: A tile's elements when a cast is staged, which bounds the stack space that staging takes.
-STAGED_ELEMENTS = 8 * 1024
+#: A tile's bytes before or after a cast that is staged, which bounds the stack space that staging takes.
+STAGED_BYTES = 32 * 1024
 #: Bytes of one piece that a tile should hold, to repay the call of a kernel.
 VISIT_BYTES = 2048
 #: Bytes that a tile should hold along a piece's fastest axis, when the whole's is another.
@@ -25,6 +25,37 @@ RUN_COST = 32
 STREAM_BYTES = 24 * 1024 * 1024
 #: From this much work, small pieces are unlikely to be in cache, so they are fetched ahead.
 PREFETCH_BYTES = 2 * 1024 * 1024
+#: From this size a join of narrow pieces goes in bands. Below it, inputs and result may all be in cache.
+BANDED_BYTES = 14 * 1024 * 1024
+#: Bounds on a band, and what it should hold of each piece. Short ones overlap reading with writing better,
+#: and long ones spend less on calls.
+SHORT_BAND_BYTES, LONG_BAND_BYTES, BAND_VISIT_BYTES = 4 * 1024, 32 * 1024, 512
+
+
+@compiled
+def shape_bands(job: Job) -> bool:
+    """Cut a dense whole into bands, if it can be: runs of it that cross every piece, ``batch`` to a tile.
+
+    Pieces too narrow to be streamed are put together in cache a band at a time, and the band is streamed.
+    Bands span the axes inside ``lead``. ``job.tile`` is then the shape of a band.
+    """
+    table, tile, whole = job.table, job.tile, job.table.whole.dims
+    wanted = least(most(table.count * BAND_VISIT_BYTES, SHORT_BAND_BYTES), LONG_BAND_BYTES >> 1)
+    lead, nbytes = table.rank - 1, table.whole.element & WIDTH_MASK
+    while (
+        whole[lead].stride == nbytes and lead and (lead >= table.axis or nbytes * whole[lead].size <= wanted)
+    ):
+        lead, nbytes = lead - 1, nbytes * whole[lead].size
+    step = ceiling(CACHE_LINE, nbytes & -nbytes)  # which makes whole cache lines
+    length = least(ceiling(wanted, nbytes * step) * step, quotient(LONG_BAND_BYTES, nbytes))
+    if whole[lead].stride != nbytes or lead >= table.axis or length * nbytes < table.count * CACHE_LINE * 2:
+        return False
+    job.bands, job.lead, job.batch = 1, lead, quotient(LARGE_TILE_BYTES, length * nbytes)
+    for d in range(table.rank):
+        tile[d] = 1 if d < lead else length if d == lead else whole[d].size
+        job.bands *= ceiling(whole[d].size, tile[d])
+    job.tiles = ceiling(job.bands, job.batch)
+    return True
 
 
 @compiled
@@ -86,14 +117,21 @@ def schedule(job: Job) -> int:
     job.frugal &= work < TINY_BYTES
     budget = quotient(most(least(job.bytes >> 3, LARGE_TILE_BYTES), SMALL_TILE_BYTES), width)
 
-    shortest_run, missing, at = job.bytes, 0, table.forms
+    job.stream, job.bands, job.ahead = job.bytes >= STREAM_BYTES, 0, 0
+    banded = job.bytes >= BANDED_BYTES and not table.cut and not table.fill
+    shortest_run, widest, missing, at = job.bytes, width, 0, table.forms
     while at < table.forms_end:
         form = as_form(at)
         at += table.form_bytes
         manner = choose_kernel(job, form)
-        missing = least(missing, least(form.kernel, form.gather))
+        missing, widest = (
+            least(missing, least(form.kernel, form.gather)),
+            most(widest, form.element & WIDTH_MASK),
+        )
         if form.gather:
-            budget = least(budget, STAGED_ELEMENTS)
+            budget, banded = least(budget, quotient(STAGED_BYTES, widest)), False
+        # Fetching ahead loses where a piece's rows lie far apart, each on a page of its own.
+        banded &= manner != CROSSED and abs(form.dims[form.rows].stride) <= 2 * whole[form.rows].stride
         if manner == CROSSED:
             for d in (form.rows, form.cols):
                 size = whole[d].size if job.woven else form.dims[d].size
@@ -104,9 +142,11 @@ def schedule(job: Job) -> int:
             by_element = form.kernel == the_kernels().addresses[0] or form.gather
             shortest_run = least(shortest_run, width if by_element else RUN_COST)
 
-    job.ahead, job.fetched = 0, shape_tiles(job, budget)
-    work += quotient(job.bytes, shortest_run) * RUN_COST
-    job.threads, job.stream = most(quotient(work, THREAD_BYTES), 1), job.bytes >= STREAM_BYTES
-    if job.fetched <= 2 * VISIT_BYTES and work > PREFETCH_BYTES:
-        job.ahead = ceiling(VISIT_BYTES, job.fetched)
+    work += quotient(job.bytes, shortest_run) * RUN_COST + quotient(job.bytes, width) * (widest - width)
+    job.threads = most(quotient(work, THREAD_BYTES), 1)
+    if not (banded and shortest_run < STREAMED_RUN and shape_bands(job)):
+        job.fetched = shape_tiles(job, budget)
+        if job.fetched <= 2 * VISIT_BYTES and work > PREFETCH_BYTES:
+            job.ahead = ceiling(VISIT_BYTES, job.fetched)
+    job.frugal &= missing != 0 and goes_without(job.bytes)
     return -missing

@@ -8,7 +8,7 @@ from halfcat.plan.verdicts import KERNEL
 MAX_THREADS = 256
 MAX_KERNELS = 2048  # more than there are keys
 #: Freed blocks that are remembered. One that goes unused while this many others are freed is released.
-POOL_SLOTS = 256
+POOL_SLOTS = 512
 #: Smaller results come from the host's allocator, which reuses them without system calls.
 POOLED_BYTES = 512 * 1024
 #: From this size malloc maps fresh pages every time, so huge pages gain even with recycling off.
@@ -25,11 +25,14 @@ STEP_BIAS = 1
 # The side of a transposition whose short rows touch, so that it is read or written as one stream.
 PACKED_NEITHER, PACKED_SOURCE, PACKED_TARGET = range(3)
 
+CACHE_LINE = 64
+#: From this length a run is streamed even though its ragged ends go through the cache.
+STREAMED_RUN = 1024
 #: Elements that LINE and CONVERT handle in one step.
 LANES = 32
 
 # What a cast met, numbered as NumPy numbers its floating-point errors.
-OVERFLOW, UNDERFLOW = 2, 4
+OVERFLOW, UNDERFLOW, INVALID = 2, 4, 8
 
 
 class Block(Structure):
@@ -48,8 +51,10 @@ class Job(Structure):
         ("table", POINTER(Table)),
         *words("tiles", "threads", "bytes"),
         *words("frugal"),  # set by the caller, and kept if the job is too small to load kernels for
+        *words("rounds_once"),  # set by the caller if float64 goes straight to float16
         *words("woven"),  # one kernel call spans many pieces
         *words("stream"),  # long runs bypass the cache
+        *words("bands", "batch", "lead"),  # see `schedule.shape_bands`; `bands` is 0 if there are none
         *words("ahead", "fetched"),  # how many pieces ahead to prefetch, and how many bytes of each
         ("flags", Atomic),
         ("tile", c_int64 * AXES),
@@ -61,6 +66,7 @@ class Kernels(Structure):
 
     _fields_ = (
         *words("count", "copy_tile"),
+        *words("spared"),  # bytes that tiny calls have copied without their best kernel since one was loaded
         ("keys", c_int64 * MAX_KERNELS),
         ("addresses", c_int64 * MAX_KERNELS),
     )

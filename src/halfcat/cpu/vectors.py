@@ -1,4 +1,4 @@
-"""LLVM vectors: loads, stores, shuffles, and conversions of the half types.
+"""LLVM vectors: loads, stores, shuffles and intrinsics.
 
 These functions write instructions for a ``primitive``. LLVM splits a vector to fit the CPU's registers.
 """
@@ -8,21 +8,13 @@ from functools import reduce
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
-from halfcat.cpu.state import OVERFLOW, UNDERFLOW
+from halfcat.cpu.state import CACHE_LINE, LANES
 from halfcat.jit.loader import cpu
 from halfcat.jit.structs import WORD
-from halfcat.plan.table import BFLOAT16, FLOAT16, FLOAT32, UINT8
 
-# Without an instruction for it, LLVM converts halves by a library call that may not be linked.
-HAS_HALF_CONVERSION = not {"+f16c", "+fp-armv8"}.isdisjoint(cpu()[1].split(","))
-
-CACHE_LINE = 64
 REGISTER_BYTES = 64 if "+avx512bw" in cpu()[1] else 32 if "+avx2" in cpu()[1] else 16
-FLOAT32_INFINITY = 0x7F800000
-# As float32 bits: the least value that rounds to infinity in float16, and the least normal float16.
-FLOAT16_OVERFLOW, FLOAT16_NORMAL = 0x477FF000, 0x38800000
-EXPONENT_GAP = (127 - 15) << 23
 
 
 def integers(width: int, lanes: int) -> ir.VectorType:
@@ -31,6 +23,10 @@ def integers(width: int, lanes: int) -> ir.VectorType:
 
 def floats(lanes: int) -> ir.VectorType:
     return ir.VectorType(ir.FloatType(), lanes)
+
+
+def doubles(lanes: int) -> ir.VectorType:
+    return ir.VectorType(ir.DoubleType(), lanes)
 
 
 def splat(vector: ir.VectorType, value: float) -> ir.Constant:
@@ -116,135 +112,50 @@ def permute(builder: ir.IRBuilder, parts: list[ir.Value], picks: list[int]) -> i
     return concatenate(builder, results)
 
 
-class Bits:
-    """Arithmetic on a vector of uint32, with Python integers as operands."""
-
-    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
-        self.builder, self.value = builder, value
-
-    def _operand(self, other: "Bits | int") -> ir.Value:
-        return other.value if isinstance(other, Bits) else splat(self.value.type, other)
-
-    def _apply(self, name: str, other: "Bits | int") -> "Bits":
-        return Bits(self.builder, getattr(self.builder, name)(self.value, self._operand(other)))
-
-    def __and__(self, other: "Bits | int") -> "Bits":
-        return self._apply("and_", other)
-
-    def __or__(self, other: "Bits | int") -> "Bits":
-        return self._apply("or_", other)
-
-    def __add__(self, other: "Bits | int") -> "Bits":
-        return self._apply("add", other)
-
-    def __sub__(self, other: "Bits | int") -> "Bits":
-        return self._apply("sub", other)
-
-    def __lshift__(self, other: int) -> "Bits":
-        return self._apply("shl", other)
-
-    def __rshift__(self, other: int) -> "Bits":
-        return self._apply("lshr", other)
-
-    def test(self, operator: str, other: "Bits | int") -> ir.Value:
-        return self.builder.icmp_unsigned(operator, self.value, self._operand(other))
-
-    def unless(self, mask: ir.Value, other: "Bits | int") -> "Bits":
-        """These lanes, with those of ``other`` where ``mask`` is set."""
-        return Bits(self.builder, self.builder.select(mask, self._operand(other), self.value))
-
-    def as_floats(self) -> ir.Value:
-        return self.builder.bitcast(self.value, floats(self.value.type.count))
-
-
-def bits_of(builder: ir.IRBuilder, value: ir.Value) -> Bits:
-    """The bits of float32 lanes, or narrower integer lanes extended with zeros."""
-    wide = integers(4, value.type.count)
-    is_float = isinstance(value.type.element, ir.FloatType)
-    return Bits(builder, builder.bitcast(value, wide) if is_float else builder.zext(value, wide))
-
-
-def widen(builder: ir.IRBuilder, raw: ir.Value, kind: int) -> ir.Value:
-    """The exact float32 values of integer lanes that hold ``kind``. A NaN may come back quiet."""
-    lanes = raw.type.count
-    if kind == UINT8:
-        return builder.uitofp(raw, floats(lanes))
-    if kind == FLOAT16 and HAS_HALF_CONVERSION:
-        return builder.fpext(builder.bitcast(raw, ir.VectorType(ir.HalfType(), lanes)), floats(lanes))
-    bits = bits_of(builder, raw)
-    if kind == FLOAT16:
-        size = bits & 0x7FFF
-        small = builder.fmul(builder.sitofp(size.value, floats(lanes)), splat(floats(lanes), 2.0**-24))
-        wide = ((size << 13) + EXPONENT_GAP).unless(size.test("<", 0x400), bits_of(builder, small))
-        bits = wide.unless(size.test(">=", 0x7C00), size << 13 | FLOAT32_INFINITY) | (bits & 0x8000) << 16
-    return (bits << 16 if kind == BFLOAT16 else bits).as_floats()
-
-
-def narrow(builder: ir.IRBuilder, values: ir.Value, kind: int) -> ir.Value:
-    """Float32 lanes rounded to the nearest ``kind``, ties to even, as integer lanes."""
-    lanes, bits = values.type.count, bits_of(builder, values)
-    if kind == FLOAT32:
-        return bits.value
-    if kind == FLOAT16 and HAS_HALF_CONVERSION:
-        halves = builder.fptrunc(values, ir.VectorType(ir.HalfType(), lanes))
-        return builder.bitcast(halves, integers(2, lanes))
-    size, sign = bits & 0x7FFFFFFF, bits >> 16 & 0x8000
-    is_nan = size.test(">", FLOAT32_INFINITY)
-    if kind == BFLOAT16:
-        result = (bits + 0x7FFF + (bits >> 16 & 1) >> 16).unless(is_nan, sign | 0x7FC0)
-    else:
-        # Adding 0.5 leaves a float16 subnormal, rounded by the CPU, in the low bits.
-        small = bits_of(builder, builder.fadd(size.as_floats(), splat(floats(lanes), 0.5))) & 0xFFFF
-        result = size - EXPONENT_GAP + 0xFFF + (size >> 13 & 1) >> 13
-        result = result.unless(size.test("<", FLOAT16_NORMAL), small)
-        result = result.unless(size.test(">=", FLOAT16_OVERFLOW), 0x7C00)
-        result = result.unless(is_nan, size >> 13 & 0x3FF | 0x7E00) | sign
-    return builder.trunc(result.value, integers(2, lanes))
-
-
 def any_lane(builder: ir.IRBuilder, mask: ir.Value) -> ir.Value:
     packed = builder.bitcast(mask, ir.IntType(mask.type.count))
     return builder.icmp_unsigned("!=", packed, packed.type(0))
 
 
-def _to_float16_exactly(builder: ir.IRBuilder, bits: Bits, rounded: ir.Value, source: int) -> tuple[Any, Any]:
-    size = bits & 0x7FFFFFFF
-    payload = size >> 13 & 0x3FF if source == FLOAT32 else size & 0 | 0x200
-    nan = payload.unless(payload.test("==", 0), 1) | bits >> 16 & 0x8000 | 0x7C00
-    result = builder.select(size.test(">", FLOAT32_INFINITY), builder.trunc(nan.value, rounded.type), rounded)
-    overflow = (size - FLOAT16_OVERFLOW).test("<", FLOAT32_INFINITY - FLOAT16_OVERFLOW)
-    flags = builder.select(any_lane(builder, overflow), WORD(OVERFLOW), WORD(0))
-    if source == FLOAT32:
-        inexact = bits.test("!=", bits_of(builder, widen(builder, rounded, FLOAT16)))
-        underflow = any_lane(builder, builder.and_(inexact, size.test("<", FLOAT16_NORMAL)))
-        flags = builder.or_(flags, builder.select(underflow, WORD(UNDERFLOW), WORD(0)))
-    return result, flags
+def intrinsic(
+    builder: ir.IRBuilder, name: str, overload: ir.Type, result: ir.Type, *args: ir.Value
+) -> ir.Value:
+    """Call ``llvm.<name>``, where ``{}`` in the name stands for the vector type ``overload``."""
+    full = "llvm." + name.format(f"v{overload.count}{overload.element.intrinsic_name}")
+    prototype = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, full), args)
 
 
-def cast(builder: ir.IRBuilder, raw: ir.Value, source: int, target: int) -> tuple[ir.Value, ir.Value]:
-    """Cast as NumPy does on x86, NaN payloads included. Returns the lanes and the errors it would flag."""
-    values = widen(builder, raw, source)
-    usual, bits = (narrow(builder, values, target), WORD(0)), bits_of(builder, values)
-    size = bits & 0x7FFFFFFF
-    if (source, target) == (FLOAT16, FLOAT32):
-        rare = size.test(">", FLOAT32_INFINITY)
-    elif target == FLOAT16 and source != UINT8:
-        outside = (size - FLOAT16_NORMAL).test(">=", FLOAT16_OVERFLOW - FLOAT16_NORMAL)
-        rare = builder.and_(outside, size.test("!=", 0))
-    else:
-        return usual
-    before = builder.block
-    with builder.if_then(any_lane(builder, rare), likely=False):
-        if target == FLOAT16:
-            exact = _to_float16_exactly(builder, bits, usual[0], source)
-        else:  # the CPU has made a signalling NaN quiet
-            exact = (
-                bits.unless(rare, bits & 0xFF800000 | (bits_of(builder, raw) & 0x3FF) << 13).value,
-                WORD(0),
-            )
-        inside = builder.block
-    result, flags = (builder.phi(value.type) for value in usual)
-    for phi, common, special in zip((result, flags), usual, exact, strict=True):
-        phi.add_incoming(common, before)
-        phi.add_incoming(special, inside)
-    return result, flags
+def lanewise(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
+    """An intrinsic such as ``fabs``, whose arguments and result have one type."""
+    return intrinsic(builder, name + ".{}", args[0].type, args[0].type, *args)
+
+
+def repeated(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
+    single = builder.bitcast(scalar, ir.VectorType(scalar.type, 1))
+    return shuffle(builder, single, single, [0] * lanes)
+
+
+def masked_load(builder: ir.IRBuilder, address: Any, vector: ir.Type, mask: Any, filler: float = 0) -> Any:
+    """Lanes that ``mask`` does not set touch no memory, and hold ``filler``."""
+    args = builder.inttoptr(address, vector.as_pointer()), ir.IntType(32)(1), mask, splat(vector, filler)
+    return intrinsic(builder, "masked.load.{}.p0", vector, vector, *args)
+
+
+def masked_store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value, mask: ir.Value) -> None:
+    args = value, builder.inttoptr(address, value.type.as_pointer()), ir.IntType(32)(1), mask
+    intrinsic(builder, "masked.store.{}.p0", value.type, ir.VoidType(), *args)
+
+
+class Variable:
+    """A value that changes in loops and branches. LLVM keeps it in registers."""
+
+    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
+        self.builder, self.slot = builder, cgutils.alloca_once(builder, value.type)
+        self.set(value)
+
+    def get(self) -> ir.Value:
+        return self.builder.load(self.slot)
+
+    def set(self, value: ir.Value) -> None:
+        self.builder.store(value, self.slot)

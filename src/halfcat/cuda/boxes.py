@@ -22,7 +22,8 @@ from halfcat.cuda.layout import (
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import on_stack, pointer_to
 from halfcat.jit.system import ceiling, least, memcpy, most, quotient
-from halfcat.plan.table import KIND_MASK, KIND_SHIFT, OPAQUE, WIDTH_MASK, Form, Piece, Table
+from halfcat.plan.build import kind_of
+from halfcat.plan.table import OPAQUE, WIDTH_MASK, Form, Piece, Table
 
 #: A box that would put fewer elements in each square is not transposed through shared memory.
 SQUARE_ELEMENTS = 512
@@ -36,7 +37,7 @@ repeat_bits = compiled(layout.repeat_bits)
 @compiled
 def cast_from(table: Table, form: Form) -> int:
     """The kind that a form's pieces are cast from, or OPAQUE."""
-    return OPAQUE if form.element == table.whole.element else form.element >> KIND_SHIFT & KIND_MASK
+    return OPAQUE if form.element == table.whole.element else kind_of(form.element)
 
 
 @compiled

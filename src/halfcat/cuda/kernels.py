@@ -39,7 +39,7 @@ LANES, SIDE = tl.constexpr(1 << layout.LANE_BITS), tl.constexpr(1 << layout.SQUA
 VECTOR_BYTES, WOVEN_ELEMENTS = tl.constexpr(layout.VECTOR_BYTES), tl.constexpr(layout.WOVEN_ELEMENTS)
 VECTOR_SIZES = tl.constexpr(layout.VECTOR_BYTES.bit_length())
 OPAQUE, UINT8, FLOAT16, BFLOAT16 = map(tl.constexpr, (plan.OPAQUE, plan.UINT8, plan.FLOAT16, plan.BFLOAT16))
-KINDS = tl.constexpr(len(plan.KIND_WIDTHS) + 1)
+KINDS = tl.constexpr(plan.FLOAT32 + 1)  # the later kinds are cast on the CPU only
 KIND_WIDTHS = tl.constexpr(tuple(plan.KIND_WIDTHS.get(kind, 0) for kind in range(KINDS.value)))
 #: More indices than a tile has on one axis, and few enough for an int32.
 PLENTY = tl.constexpr(1 << 30)

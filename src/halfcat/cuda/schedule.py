@@ -9,8 +9,8 @@ from halfcat.cuda.layout import LAUNCH_BYTES, VECTOR_BYTES, Floors, Launch
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import pointer_to
 from halfcat.jit.system import extern, free, least, malloc, memset, no_memory, symbol
-from halfcat.plan.build import as_form, as_table, simplify
-from halfcat.plan.table import KIND_MASK, KIND_SHIFT, OPAQUE, WIDTH_MASK, Piece, Table
+from halfcat.plan.build import as_form, as_table, kind_of, simplify
+from halfcat.plan.table import OPAQUE, WIDTH_MASK, Piece, Table
 
 as_launch, the_floors = pointer_to(Launch), symbol("halfcat_cuda_floors", Floors)
 bytearray_of = extern("PyByteArray_FromStringAndSize")
@@ -69,7 +69,7 @@ def encode(address: int) -> int:
         launch.sources |= 1 << cast_from(table, as_form(at))
         at += table.form_bytes
     launch.width = table.whole.element & WIDTH_MASK
-    launch.kind = OPAQUE if launch.sources == 1 << OPAQUE else table.whole.element >> KIND_SHIFT & KIND_MASK
+    launch.kind = OPAQUE if launch.sources == 1 << OPAQUE else kind_of(table.whole.element)
     end = encode_columns(table, launch, words) if woven else encode_boxes(table, launch, words)
     encoded = bytearray_of(start, end - start)
     free(start)

@@ -35,11 +35,15 @@ def host_of_dtype(dtype: object) -> Host:
     return _torch_host() if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())) else NUMPY
 
 
-def inputs_of(arrays: Iterable[Any]) -> tuple[Sequence[Any], Host]:
-    """The inputs of a join as a sequence, and the host of the first."""
+def _listed(arrays: Iterable[Any]) -> list[Any]:
     if is_tensor(arrays) or isinstance(arrays, str | dict | set) or not isinstance(arrays, Iterable):
         raise TypeError(f"the inputs must be a sequence of arrays or tensors, not a {type(arrays).__name__}")
-    inputs = arrays if isinstance(arrays, list | tuple) else list(arrays)
+    return list(arrays)
+
+
+def inputs_of(arrays: Iterable[Any]) -> tuple[Sequence[Any], Host]:
+    """The inputs of a join as a sequence, and the host of the first."""
+    inputs = arrays if isinstance(arrays, (list, tuple)) else _listed(arrays)
     if not inputs:
         joined_shape([], 0, stack=False)
-    return inputs, host_of(inputs[0])
+    return inputs, BY_TYPE.get(type(inputs[0])) or host_of(inputs[0])

@@ -32,6 +32,11 @@ def is_traced() -> bool:
     return DYNAMO in _modules and _modules["torch"].compiler.is_dynamo_compiling()
 
 
+def check_one_target(dtype: Any, out: Any) -> None:
+    if dtype is not None and out is not None:
+        raise TypeError("give dtype or out, not both: out has a dtype of its own")
+
+
 class Host(Binding):
     """A library of arrays. Subclasses say how to read its arrays and how it does the work itself."""
 
@@ -162,8 +167,7 @@ class Host(Binding):
             raise
 
     def check_out(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> None:
-        if dtype is not None:
-            raise TypeError("give dtype or out, not both: out has a dtype of its own")
+        check_one_target(dtype, out)
         needed = joined_shape(self.shapes(arrays), dim, stack=bool(mode & STACK))
         (shape,) = self.shapes([out], "out")
         if shape != needed and not self.is_resized(out):
@@ -174,6 +178,13 @@ class Host(Binding):
         for i, array in enumerate(arrays):
             if hasattr(array, "dtype") and not self.can_cast(array.dtype, dtype):
                 raise CastError(f"input {i} has dtype {array.dtype}, which cannot be cast to {dtype}")
+
+    def attempt(self, entry: str, *arguments: Any) -> Any:
+        """The result of a builtin, or None: a short way for calls whose full checks cost Python a loop."""
+        result = MODE if DYNAMO in _modules and is_traced() else getattr(self, entry)(*arguments)
+        if type(result) is int and result != MODE and self.supply(result):
+            result = self.run(entry, *arguments)
+        return None if type(result) is int else result
 
     def empty(self, shape: Shape, dtype: Any) -> Any:
         """An uninitialised row-major array on the CPU, in recycled memory if it is large."""
@@ -213,6 +224,8 @@ class Host(Binding):
     def _cut_into(self, whole: Any, axis: int, mode: int, extents: Shape, out: tuple[Any, ...]) -> Any:
         if len(out) != len(extents):
             raise ShapeError(f"out holds {len(out)} arrays, but there are {len(extents)} pieces")
+        if out and self.attempt("copy", out, axis, mode | CUT, extents, whole) is not None:
+            return out
         outline = tuple(whole.shape)
         needed = {size: piece_shape(outline, axis, size, drop=bool(mode & STACK)) for size in set(extents)}
         fits = True
@@ -223,11 +236,8 @@ class Host(Binding):
                     raise ShapeError(f"out {i} has shape {shape}, but shape {needed[size]} is needed")
             if target.dtype != whole.dtype:
                 raise CastError(f"out {i} has dtype {target.dtype}, but the input's {whole.dtype} is needed")
-        if (
-            not (fits and out)
-            or is_traced()
-            or type(self.run("copy", out, axis, mode | CUT, None, whole)) is int
-        ):
+        # The attempt above declines pieces without elements, whose place among the others it cannot see.
+        if not (fits and 0 in extents) or self.attempt("copy", out, axis, mode | CUT, None, whole) is None:
             if self.may_overlap([whole], out):
                 self.assign(out, self.cut(whole, axis, mode, extents, None))
             else:

@@ -14,8 +14,8 @@ What happens to the finished table is up to an ``Engine``, which by default is t
 
 from typing import Any, NamedTuple
 
-from halfcat.cpu.schedule import the_kernels
-from halfcat.cpu.state import MAPPED_BYTES, POOLED_BYTES, Job, Pool
+from halfcat.cpu.choice import the_kernels
+from halfcat.cpu.state import MAPPED_BYTES, POOL_SLOTS, POOLED_BYTES, Job, Pool
 from halfcat.hosts.elements import Elements
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, primitive, words_at
@@ -31,6 +31,7 @@ from halfcat.jit.system import (
     free,
     incref,
     int_type,
+    least,
     most,
     new_tuple,
     none,
@@ -39,10 +40,11 @@ from halfcat.jit.system import (
     unbox,
 )
 from halfcat.plan import padding
-from halfcat.plan.build import as_form, collector, common_size, new_axes, new_view, overlaps
-from halfcat.plan.table import KIND_MASK, KIND_SHIFT, MAX_RANK, WIDTH_MASK, Table
+from halfcat.plan.build import as_form, collector, common_size, kind_of, new_axes, new_view, overlaps
+from halfcat.plan.table import MAX_RANK, WIDTH_MASK, Table
 from halfcat.plan.verdicts import (
     ACCEPTED,
+    ALIKE,
     BLANK,
     CAST,
     CUT,
@@ -64,6 +66,8 @@ from halfcat.settings import Settings
 
 #: Smaller copies keep the GIL: they end sooner than another thread could take it.
 BRIEF_BYTES = 128 * 1024
+#: A cut's piece is pooled if this many like it, or all that there are, would be. Trades against mappings.
+POOLED_PIECES = 8
 
 new_table, new_job = on_stack(Table), on_stack(Job)
 the_pool, the_settings = symbol("halfcat_pool", Pool), symbol("halfcat_settings", Settings)
@@ -103,6 +107,14 @@ def report(job: Job) -> int:
     return bytes_of(facts, 5 * 8)
 
 
+@compiled
+def has_extents(table: Table, extents: Any) -> bool:
+    same = table.count == extents.size
+    for i in range(table.count if same else 0):
+        same &= table.pieces[i].extent == unbox(extents.items[i])
+    return same
+
+
 class Engine(NamedTuple):
     """The compiled functions of the device that carries out a table."""
 
@@ -129,7 +141,7 @@ def entries(
     prepare, execute, report, pooled_bytes, trim, describe_fill = engine
     describe_fill = describe_fill or describe
     the_elements = symbol(f"halfcat_{name}_elements", Elements)
-    by_dtype = symbol(f"halfcat_{name}_by_dtype")
+    by_dtype, rounds_once = symbol(f"halfcat_{name}_by_dtype"), int(name == "numpy")
     collect = collector(describe, anticipate, padding.largest_size if padded else common_size)
 
     @compiled
@@ -174,6 +186,10 @@ def entries(
         if verdict != ACCEPTED:
             return verdict
         element, rank, elements = table.element, table.rank, the_elements()
+        if mode & CUT and dtype != none():
+            if not has_extents(table, as_tuple(dtype)):
+                return OUT
+            dtype = none()
         if dtype != none():
             element = requested(dtype)
             if element == 0:
@@ -187,8 +203,8 @@ def entries(
             if dtype != none() and (mode < PAD or element != table.whole.element):
                 return OUT
             element = table.whole.element
-        refused = table.kinds & ~elements.accepted[element >> KIND_SHIFT & KIND_MASK]
-        if element == 0 or (element != table.element and (refused or mode & CUT)):
+        refused = table.kinds & ~elements.accepted[kind_of(element)]
+        if element == 0 or (element != table.element and (refused or mode & (CUT | ALIKE))):
             return CAST
 
         order, sizes, strides, job, count = new_axes(), new_axes(), new_axes(), new_job(), 1
@@ -202,7 +218,7 @@ def entries(
                 count *= sizes[d]
         if complete(table, dtype, mode):
             return NO_MEMORY
-        job.table, job.frugal = table, the_settings().delegate
+        job.table, job.frugal, job.rounds_once = table, the_settings().delegate, rounds_once
         missing = prepare(job)
         if missing:
             return TINY if job.frugal else missing
@@ -229,7 +245,10 @@ def entries(
 
     @compiled
     def copy(module: int, arguments: int, count: int) -> int:
-        """``copy(pieces, dim, mode, dtype, whole)``: the whole, which a join allocates if it is None."""
+        """``copy(pieces, dim, mode, dtype, whole)``: the whole, which a join allocates if it is None.
+
+        In a cut, ``dtype`` is None, or a tuple of the extents that the pieces must have.
+        """
         args, table, result = words_at(arguments), new_table(), new_axes()
         mode = unbox(args[2])
         verdict = ACCEPTED if mode & FRESH else blocked()
@@ -269,6 +288,7 @@ def entries(
         for d in range(rank):
             sizes[d] = view.sizes[d + (drop & (d >= axis))]
         pieces = new_tuple(extents.size)
+        together = least(extents.size, POOLED_PIECES) if extents.size <= POOL_SLOTS else 1
         for i in range(extents.size if pieces else 0):
             if not drop:
                 sizes[axis] = unbox(extents.items[i])
@@ -276,7 +296,9 @@ def entries(
             for d in range(rank - 1, -1, -1):
                 strides[d] = step
                 step, nbytes = step * most(sizes[d], 1), nbytes * sizes[d]
-            piece = create(view.element, rank, sizes, strides, pooled_bytes(nbytes))
+            # malloc gives back to the system the pages of many pieces that are freed together.
+            pooled = pooled_bytes(most(nbytes, least(nbytes * together, POOLED_BYTES)))
+            piece = create(view.element, rank, sizes, strides, nbytes if pooled else 0)
             if piece == 0:
                 clear_error()
                 decref(pieces)

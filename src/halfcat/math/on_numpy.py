@@ -68,7 +68,8 @@ def suits_kernels(args: Arguments) -> bool:
 def joins_to_cast(x: Any, dtype: Any) -> bool:
     """Whether a join of ``x`` alone is a faster ``astype``."""
     source, target = x.dtype, np.dtype(dtype)
-    return type(x) is np.ndarray and np.float32 in (source, target) and (is_half(source) or is_half(target))
+    floats = all(each.kind == "f" or is_half(each) for each in (source, target))
+    return type(x) is np.ndarray and floats and is_half(source) != is_half(target)
 
 
 def astype(x: Any, dtype: Any) -> Any:

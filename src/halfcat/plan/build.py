@@ -5,7 +5,7 @@ from typing import Any
 
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to
-from halfcat.jit.system import least, malloc, most, no_memory
+from halfcat.jit.system import least, malloc, most, no_memory, quotient
 from halfcat.plan import shapes
 from halfcat.plan.shapes import NO_AXIS
 from halfcat.plan.table import (
@@ -21,7 +21,7 @@ from halfcat.plan.table import (
     Table,
     View,
 )
-from halfcat.plan.verdicts import ACCEPTED, CUT, EMPTY, FAILED, MISFIT, PAD, STACK, UNSEEN
+from halfcat.plan.verdicts import ACCEPTED, CUT, EMPTY, FAILED, FLAT, MISFIT, PAD, STACK, UNSEEN
 
 as_form, as_table = pointer_to(Form), pointer_to(Table)
 new_axes, new_view = on_stack(c_int64, AXES), on_stack(View)
@@ -35,9 +35,27 @@ LOOKAHEAD = 8
 
 
 @compiled
+def kind_of(element: int) -> int:
+    return element >> KIND_SHIFT & KIND_MASK
+
+
+@compiled
 def common_size(table: Table, form: Form, axis: int, mode: int) -> int:
     """The whole's size on an axis that is not the table's."""
     return form.dims[axis].size
+
+
+@compiled
+def flatten(view: View, room: Any) -> bool:
+    """Make a row-major view a vector, whose size and stride are kept in ``room``."""
+    step = reach = quotient(view.element & WIDTH_MASK, view.unit)
+    for d in range(view.rank - 1, -1, -1):
+        if view.sizes[d] != 1 and view.strides[d] != reach:
+            return False
+        reach *= view.sizes[d]
+    room[0], room[1] = quotient(reach, step), step
+    view.rank, view.sizes, view.strides = 1, address_of(room), address_of(room) + 8
+    return True
 
 
 def collector(describe: Any, anticipate: Any, size_of: Any = common_size) -> Any:
@@ -52,19 +70,19 @@ def collector(describe: Any, anticipate: Any, size_of: Any = common_size) -> Any
 
         The caller sets ``table.pieces`` to null first, and frees the pieces afterwards.
         """
-        view, needed, stack = new_view(), new_axes(), mode & STACK
-        rank = axis = count = total = kinds = element = form_bytes = 0
+        view, needed, steps, vector, stack = new_view(), new_axes(), new_axes(), new_axes(), mode & STACK
+        rank = axis = free_axis = count = total = kinds = element = form_bytes = 0
         order = -1
         form, pieces, whole = as_form(0), table.pieces, table.whole.dims
         for i in range(arrays.size):
             if i + 2 * LOOKAHEAD < arrays.size:
                 anticipate(arrays.items[i + LOOKAHEAD], arrays.items[i + 2 * LOOKAHEAD])
             verdict = describe(arrays.items[i], view, mode)
-            if verdict != ACCEPTED:
-                return verdict
+            if verdict != ACCEPTED or (mode & FLAT and not flatten(view, vector)):
+                return verdict if verdict else UNSEEN
             sizes, strides = view.sizes, view.strides
             element = view.element if i == 0 or view.element == element else 0
-            kinds |= 1 << (view.element >> KIND_SHIFT & KIND_MASK)
+            kinds |= 1 << kind_of(view.element)
             order &= view.order
             if stack == 0 and is_skipped(sizes, view.rank):
                 continue
@@ -76,6 +94,7 @@ def collector(describe: Any, anticipate: Any, size_of: Any = common_size) -> Any
                     return MISFIT if axis == NO_AXIS else UNSEEN
                 for d in range(rank):
                     needed[d] = sizes[d]
+                free_axis = NO_AXIS if stack else axis
                 form_bytes = FORM_HEADER_BYTES + (rank + stack + 1) * DIM_BYTES
                 table.pieces = malloc(arrays.size * (PIECE_BYTES + form_bytes))
                 pieces = table.pieces
@@ -84,29 +103,26 @@ def collector(describe: Any, anticipate: Any, size_of: Any = common_size) -> Any
                     return FAILED
                 table.forms = address_of(pieces[arrays.size])
                 form = as_form(table.forms - form_bytes)
-            free_axis = NO_AXIS if stack else axis
             if view.rank != rank:
                 return MISFIT
-            if first_difference(sizes, needed, rank, free_axis) != NO_AXIS:
-                if mode < PAD:
-                    return MISFIT
-                for d in range(rank):
-                    needed[d] = sizes[d]
-                shared = False
             extent = 1 if stack else sizes[axis]
-            if shared:
-                known = form.dims[axis].size
-                shared = (form.element == view.element) & (least(known, 2) == least(extent, 2))
+            if shared:  # with the input before, whose sizes and strides are `needed` and `steps`
+                changes = (form.element ^ view.element) | (form.dims[axis].size < least(extent, 2))
                 for d in range(rank):
-                    stride = form.dims[d + (stack & (d >= axis))].stride
-                    shared &= stride == strides[d] * view.unit * (sizes[d] != 1)
+                    changes |= (sizes[d] ^ needed[d]) * (d != free_axis) | (strides[d] ^ steps[d]) * (
+                        sizes[d] != 1
+                    )
+                shared = changes == 0
             if not shared:
+                if mode < PAD and first_difference(sizes, needed, rank, free_axis) != NO_AXIS:
+                    return MISFIT
                 form = as_form(address_of(form) + form_bytes)
                 form.element, form.offset = view.element, 0
                 form.dims[axis].size, form.dims[axis].stride = 1, 0
                 for d in range(rank):
                     slot = form.dims[d + (stack & (d >= axis))]
                     slot.size, slot.stride = sizes[d], strides[d] * view.unit * (sizes[d] != 1)
+                    needed[d], steps[d] = sizes[d], strides[d]
             if extent:
                 piece = pieces[count]
                 piece.address, piece.start, piece.extent, piece.form = view.address, total, extent, form

@@ -13,10 +13,10 @@ AXES = MAX_RANK + 2
 
 # An element type is one integer: its width in bytes, its kind, and the host's own number for it.
 WIDTH_MASK, KIND_SHIFT, KIND_MASK, NUMBER_SHIFT = 0xFF, 8, 0x7, 16
-#: The kinds that kernels cast among, narrowest first. Any other type is OPAQUE: moved, never read.
-OPAQUE, UINT8, FLOAT16, BFLOAT16, FLOAT32 = range(5)
-KIND_NAMES = {UINT8: "uint8", FLOAT16: "float16", BFLOAT16: "bfloat16", FLOAT32: "float32"}
-KIND_WIDTHS = {UINT8: 1, FLOAT16: 2, BFLOAT16: 2, FLOAT32: 4}
+#: The kinds that kernels cast among. Any other type is OPAQUE: moved, never read.
+OPAQUE, UINT8, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64 = range(8)
+KIND_NAMES = dict(enumerate(("uint8", "float16", "bfloat16", "float32", "float64", "int32", "int64"), UINT8))
+KIND_WIDTHS = dict(enumerate((1, 2, 2, 4, 8, 4, 8), UINT8))
 
 
 def element_code(name: str, width: int, number: int) -> int:
@@ -37,7 +37,7 @@ class Form(Structure):
     """The geometry of one or more pieces. In a table, it is cut short after the axes in use.
 
     On the table's axis, ``size`` is that of the form's first piece, and the others differ from it only
-    if all are above 1. An axis of size 1 has stride 0. Off that axis a form has the whole's sizes, except
+    if it is above 1. An axis of size 1 has stride 0. Off that axis a form has the whole's sizes, except
     in a padded table, where a piece and its fills are boxes that share one ``start``.
     """
 

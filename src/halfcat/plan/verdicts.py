@@ -22,7 +22,7 @@ REASONS = {
     UNSEEN: "an argument is not a plain array that the kernels can read, on the device of the others",
     MISFIT: "the shapes do not fit together",
     ELEMENT: "the kernels do not move this dtype",
-    CAST: "the kernels cast only among float16, bfloat16 and float32, and from uint8",
+    CAST: "the kernels do not make this cast",
     EMPTY: "there is nothing to copy",
     OUT: "out is not a plain, writable array of the result's shape",
     OVERLAP: "out shares memory with an input",
@@ -43,8 +43,10 @@ DETACHED = 8  # the caller records the gradients
 DRY = 16  # plan, copy nothing, and describe the plan
 BLANK = 32  # allocate the result and copy nothing
 LEFT = 64  # pad before each piece, not after it
+ALIKE = 128  # decline inputs of several dtypes, or of another than the fill's
+FLAT = 256  # take each input as a vector, if it is row-major
 # With STACK, the pieces may differ in size. Multiply it by what their first axis is rounded up to.
-PAD = 128
+PAD = 512
 
 #: Below this many bytes a call does not repay loading or compiling anything.
 TINY_BYTES = 32 * 1024

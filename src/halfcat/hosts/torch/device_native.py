@@ -1,18 +1,20 @@
 """Compiled: reads and makes the tensors of one CUDA device, and hands their tables to its launcher."""
 
+from ctypes import c_int32
 from typing import Any
 
 from halfcat.cpu.state import Job
 from halfcat.hosts.entries import Engine, entries
 from halfcat.hosts.torch.layout import HANDLE_OFFSET, Layout
-from halfcat.hosts.torch.native import anticipator, as_python, empty_strided, natives, new_answers, shim
+from halfcat.hosts.torch.native import anticipator, as_python, empty_strided, natives, shim
 from halfcat.jit.compiler import compiled
-from halfcat.jit.structs import primitive, words_at
+from halfcat.jit.structs import on_stack, primitive, words_at
 from halfcat.jit.system import as_tuple, box, call_with, decref, extern, new_tuple, new_word, symbol
-from halfcat.plan.table import NUMBER_SHIFT, WIDTH_MASK, View
-from halfcat.plan.verdicts import ACCEPTED, DEVICE, UNSEEN
+from halfcat.plan.build import kind_of
+from halfcat.plan.table import FLOAT64, NUMBER_SHIFT, WIDTH_MASK, View
+from halfcat.plan.verdicts import ACCEPTED, CAST, DEVICE, UNSEEN
 
-get_device_index = shim("device_index")
+get_device_index, const_data, new_index = shim("device_index"), shim("const_data"), on_stack(c_int32)
 classify, encode = extern("halfcat_cuda_classify"), extern("halfcat_cuda_encode")
 the_index, launch = symbol("halfcat_torch_chosen_index"), symbol("halfcat_torch_launch")
 nothing = primitive(lambda *_: None)
@@ -20,8 +22,11 @@ nothing = primitive(lambda *_: None)
 
 @compiled
 def prepare(job: Job) -> int:
-    declined = not classify(job.table) and job.frugal != 0
+    table, frugal = job.table, job.frugal
     job.frugal = job.bytes = job.flags[0] = 0
+    if table.element != table.whole.element and (table.kinds | 1 << kind_of(table.whole.element)) >> FLOAT64:
+        return CAST
+    declined = not classify(table) and frugal != 0
     return DEVICE if declined else ACCEPTED
 
 
@@ -49,10 +54,15 @@ def device_unit(cpu_layout: Layout, layout: Layout, device_type: int, padded: bo
 
     @compiled
     def describe(tensor: int, view: View, mode: int) -> int:
-        verdict, got = describe_any(tensor, view, mode), new_answers()
+        verdict, handle, index = describe_any(tensor, view, mode), tensor + HANDLE_OFFSET, new_index()
         if verdict != ACCEPTED:
             return UNSEEN if verdict == DEVICE else verdict
-        if get_device_index(tensor + HANDLE_OFFSET, got.index) or got.index[0] != words_at(the_index())[0]:
+        # torch refuses the address of a CUDA graph's output that a later run has overwritten.
+        if (
+            const_data(handle, new_word())
+            or get_device_index(handle, index)
+            or index[0] != words_at(the_index())[0]
+        ):
             return UNSEEN
         return UNSEEN if view.address & ((view.element & WIDTH_MASK) - 1) else ACCEPTED
 

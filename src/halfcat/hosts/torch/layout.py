@@ -1,8 +1,9 @@
 """All that halfcat knows of torch's private memory layout, found and proved at first use.
 
-Tensors are read and made through torch's stable C shim. The shim cannot say whether a tensor is lazily
-negated, conjugated or otherwise special, nor give a resizable storage memory of ours. Those two jobs
-need the offsets here. Where they cannot be proved against the public accessors, torch does all the work.
+Tensors are made through torch's stable C shim. The shim cannot say whether a tensor is lazily negated,
+conjugated or otherwise special, nor give a resizable storage memory of ours, and reading a tensor through
+it takes several times as long as copying a small one. Those jobs need the offsets here. Where they cannot be
+proved against the public accessors, torch does all the work.
 """
 
 import ctypes
@@ -15,15 +16,11 @@ HANDLE_OFFSET = object.__basicsize__
 # How many words of each struct are searched. Neither struct is shorter in any release.
 _TENSOR_WORDS, _STORAGE_WORDS = 24, 8
 
+INLINE_RANK = 5
+
 #: The functions that compiled code calls, under the names that it knows them by.
 FUNCTIONS = {
-    "dim": "aoti_torch_get_dim",
-    "sizes": "aoti_torch_get_sizes",
-    "strides": "aoti_torch_get_strides",
-    "dtype": "aoti_torch_get_dtype",
     "device_index": "aoti_torch_get_device_index",
-    "storage_offset": "aoti_torch_get_storage_offset",
-    "storage_size": "aoti_torch_get_storage_size",
     "const_data": "torch_get_const_data_ptr",
     "mutable_data": "torch_get_mutable_data_ptr",
     "grad_enabled": "aoti_torch_grad_mode_is_enabled",
@@ -43,6 +40,9 @@ class Layout(NamedTuple):
 
     key_set: int  # in a TensorImpl
     storage: int
+    rank: int  # the sizes follow, and then the strides; or, above INLINE_RANK, the address of both
+    offset: int
+    dtype: int  # in the word's first two bytes
     data: int  # in a StorageImpl
     deleter: int
     context: int
@@ -80,18 +80,38 @@ def on_device(layout: Layout, device_type: str) -> Layout:
 
 
 def _search(tensor: torch.Tensor, inference: torch.Tensor) -> Layout:
+    """The tensor's rank, offset and number of elements must occur nowhere else in its struct."""
     storage = tensor.untyped_storage()
     if _words(id(tensor) + HANDLE_OFFSET, 1) != [tensor._cdata]:
         raise ValueError("a Python tensor does not start with its TensorImpl")
     fields = _words(tensor._cdata, _TENSOR_WORDS)
+    rank, dtype = fields.index(tensor.ndim), fields.index(tensor.numel()) + 1
+    geometry = [fields[rank + 1 + start + d] for start in (0, INLINE_RANK) for d in range(tensor.ndim)]
+    number = library()[f"aoti_torch_dtype_{str(tensor.dtype).removeprefix('torch.')}"]()
+    if geometry != [*tensor.shape, *tensor.stride()] or fields[dtype] & 0xFFFF != number:
+        raise ValueError("a tensor's sizes, strides or dtype are not where they used to be")
     owned = _words(storage._cdata, _STORAGE_WORDS)
     # The data's address, then a unique_ptr: the same address and a deleter, in the C++ library's order.
     data = owned.index(storage.data_ptr())
     context = owned.index(storage.data_ptr(), data + 1, data + 3)
     deleter = 2 * data + 3 - context
-    positions = (fields.index(_keys(tensor)), fields.index(storage._cdata), data, deleter, context)
+    in_tensor = (
+        fields.index(_keys(tensor)),
+        fields.index(storage._cdata),
+        rank,
+        fields.index(tensor.storage_offset()),
+    )
     cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA).raw_repr() & ~_keys(tensor)
-    return Layout(*positions, owned.index(storage.nbytes()), _keys(tensor), _keys(inference), cuda)
+    in_storage = data, deleter, context, owned.index(storage.nbytes())
+    return Layout(*in_tensor, dtype, *in_storage, _keys(tensor), _keys(inference), cuda)
+
+
+def _holds_high_rank(layout: Layout, tensor: torch.Tensor) -> bool:
+    """The word that should be the address of the sizes is followed only if the shim gives the same."""
+    rank, address = _words(tensor._cdata, _TENSOR_WORDS)[layout.rank : layout.rank + 2]
+    sizes = ctypes.c_uint64()
+    library().aoti_torch_get_sizes(ctypes.c_void_p(id(tensor) + HANDLE_OFFSET), ctypes.byref(sizes))
+    return address == sizes.value and _words(address, 2 * rank) == [*tensor.shape, *tensor.stride()]
 
 
 def discover() -> Layout | None:
@@ -105,11 +125,16 @@ def discover() -> Layout | None:
         with torch.inference_mode():
             inference = torch.empty(1)
         with torch.inference_mode(False):
-            first, second = torch.empty(1237, dtype=torch.int8), torch.empty(5, 701, dtype=torch.float16)
+            first = torch.empty(1237, dtype=torch.int8).as_strided((7, 9, 11), (101, 13, 1), 77)
+            second = torch.empty(3505, dtype=torch.float16).as_strided(
+                (7, 2, 9, 3, 6), (1, 8, 17, 0, 400), 91
+            )
+            high = torch.empty(*range(1, INLINE_RANK + 2))
             negated = torch.zeros(1, dtype=torch.complex64).conj().imag
         layout = _search(first, inference)
         seen = _words(negated._cdata, _TENSOR_WORDS)[layout.key_set]
         proved = layout == _search(second, inference) and seen == _keys(negated) != layout.normal_keys
-    except (AttributeError, OSError, ValueError):
+        proved = proved and _holds_high_rank(layout, high)
+    except (AttributeError, IndexError, OSError, ValueError):
         return None
     return layout if proved else None

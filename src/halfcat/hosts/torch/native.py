@@ -1,14 +1,13 @@
 """Compiled: reads and makes torch CPU tensors."""
 
-from ctypes import POINTER, Structure, c_int32, c_int64
 from typing import Any
 
 from halfcat.cpu.threads import the_team
 from halfcat.hosts.elements import NUMBERS, Elements
 from halfcat.hosts.entries import entries
-from halfcat.hosts.torch.layout import HANDLE_OFFSET, Layout
+from halfcat.hosts.torch.layout import HANDLE_OFFSET, INLINE_RANK, Layout
 from halfcat.jit.compiler import compiled
-from halfcat.jit.structs import on_stack, words_at
+from halfcat.jit.structs import address_of, words_at
 from halfcat.jit.system import (
     PyTuple,
     as_object,
@@ -18,6 +17,7 @@ from halfcat.jit.system import (
     dict_item,
     extern,
     is_true,
+    most,
     new_word,
     prefetch,
     symbol,
@@ -41,29 +41,16 @@ CPU, NO_INDEX = 0, -1
 CHANNELS_LAST = 1
 
 
-class Answers(Structure):
-    """Where the shim's getters write."""
-
-    _fields_ = (
-        *((name, c_int64 * 1) for name in ("rank", "data", "offset", "nbytes")),
-        *((name, POINTER(c_int64) * 1) for name in ("sizes", "strides")),
-        ("dtype", c_int32 * 1),
-        ("index", c_int32 * 1),
-    )
-
-
 def shim(name: str, result_bits: int = 32) -> Any:
     return extern(f"halfcat_torch_{name}", result_bits)
 
 
-get_dim, get_sizes, get_strides, get_dtype = map(shim, ("dim", "sizes", "strides", "dtype"))
-get_offset, get_nbytes = shim("storage_offset"), shim("storage_size")
-const_data, mutable_data = shim("const_data"), shim("mutable_data")
+mutable_data = shim("mutable_data")
 empty_strided, reinterpret, delete = shim("empty_strided"), shim("reinterpret"), shim("delete")
 narrow = shim("narrow")
 grad_enabled, requires_grad, wrap = shim("grad_enabled", 8), shim("requires_grad", 8), shim("wrap", 64)
 take, deleter = extern("halfcat_take"), symbol("halfcat_give")
-the_elements, new_answers = symbol("halfcat_torch_elements", Elements), on_stack(Answers)
+the_elements = symbol("halfcat_torch_elements", Elements)
 tensor_type, parameter_type = symbol("halfcat_torch_Tensor"), symbol("halfcat_torch_Parameter")
 mode_tests, in_inference_mode = symbol("halfcat_torch_mode_tests", PyTuple), symbol("halfcat_torch_inference")
 forward_ad, forward_level = symbol("halfcat_torch_forward_ad"), symbol("halfcat_torch_forward_level")
@@ -139,7 +126,7 @@ def as_python(handle: int) -> int:
 
 def natives(layout: Layout) -> tuple[Any, ...]:
     """The five functions that ``entries`` asks of a host."""
-    key_set, storage_at, data_at, deleter_at, context_at, nbytes_at = layout[:6]
+    key_set, storage_at, rank_at, offset_at, dtype_at, data_at, deleter_at, context_at, nbytes_at = layout[:9]
     normal_keys, inference_keys, cuda_key = layout.normal_keys, layout.inference_keys, layout.cuda_key
 
     @compiled
@@ -147,37 +134,39 @@ def natives(layout: Layout) -> tuple[Any, ...]:
         kind = as_object(tensor).type
         if kind != tensor_type() and kind != parameter_type():
             return UNSEEN
-        handle, got = tensor + HANDLE_OFFSET, new_answers()
-        impl = words_at(handle)[0]
-        keys = words_at(impl)[key_set]
+        impl = words_at(words_at(tensor + HANDLE_OFFSET)[0])
+        keys = impl[key_set]
         if keys != normal_keys and keys != inference_keys:
             return DEVICE if keys & cuda_key else UNSEEN
         if not mode & DETACHED and requires_grad(impl) and grad_enabled():
             return GRADIENT
         if mode & CUT and keys == inference_keys and ask(in_inference_mode()) != 1:
             return OUT
-        failed = get_dim(handle, got.rank) | get_sizes(handle, got.sizes) | get_strides(handle, got.strides)
-        failed |= (
-            get_dtype(handle, got.dtype) | get_offset(handle, got.offset) | get_nbytes(handle, got.nbytes)
-        )
-        failed |= mutable_data(handle, got.data) if mode & CUT else const_data(handle, got.data)
-        if failed or got.dtype[0] >= NUMBERS:
+        number, rank, storage = impl[dtype_at] & 0xFFFF, impl[rank_at], words_at(impl[storage_at])
+        # Asking for the address to write to gives a lazy clone memory of its own.
+        if (
+            number >= NUMBERS
+            or impl[storage_at] == 0
+            or (mode & CUT and mutable_data(tensor + HANDLE_OFFSET, new_word()))
+        ):
             return UNSEEN
-        element, rank, sizes, strides = (
-            the_elements().by_number[got.dtype[0]],
-            got.rank[0],
-            got.sizes[0],
-            got.strides[0],
+        sizes = words_at(address_of(impl) + 8 * (rank_at + 1) if rank <= INLINE_RANK else impl[rank_at + 1])
+        element, strides = (
+            the_elements().by_number[number],
+            words_at(address_of(sizes) + 8 * most(rank, INLINE_RANK)),
         )
-        view.address, view.element, view.unit = got.data[0], element, element & WIDTH_MASK
+        view.element, view.unit = element, element & WIDTH_MASK
+        view.address = storage[data_at] + impl[offset_at] * view.unit
         view.rank, view.sizes, view.strides, the_team().for_torch = rank, sizes, strides, 1
         view.order = CHANNELS_LAST if 4 <= rank <= 5 and is_channels_last(view) else 0
-        last, empty, repeats = got.offset[0], False, False
+        last, empty, repeats = impl[offset_at], False, False
         for d in range(rank):
             last += (sizes[d] - 1) * strides[d]
             empty |= sizes[d] == 0
             repeats |= (sizes[d] > 1) & (strides[d] == 0)
-        if not empty and (last + 1) * view.unit > got.nbytes[0]:  # its storage was shrunk under it
+        if not empty and (
+            (last + 1) * view.unit > storage[nbytes_at] or storage[data_at] == 0
+        ):  # freed under it
             return UNSEEN
         if mode & CUT and repeats:
             return OUT

@@ -36,13 +36,11 @@ from halfcat.math.native import state
 from halfcat.math.native.lanes import DOUBLE, number, rounded, to_doubles
 from halfcat.math.native.nest import OPERANDS, TARGET, Nest, append
 from halfcat.math.native.state import HALF_KINDS, VARIANTS, HostCalls, Kernel
-from halfcat.plan.build import new_axes, wrap_axis
+from halfcat.plan.build import kind_of, new_axes, wrap_axis
 from halfcat.plan.shapes import NO_AXIS
 from halfcat.plan.table import (
     BFLOAT16,
     FLOAT16,
-    KIND_MASK,
-    KIND_SHIFT,
     MAX_RANK,
     WIDTH_MASK,
     View,
@@ -131,7 +129,7 @@ def read_halves(job: Call, view: View, value: int) -> int:
     verdict = read_array(job, view, value)
     if verdict != ACCEPTED:
         return verdict
-    kind = view.element >> KIND_SHIFT & KIND_MASK
+    kind = kind_of(view.element)
     if (kind != FLOAT16 and kind != BFLOAT16) or (job.element and job.element != view.element):
         return ELEMENT
     job.element, job.kind = view.element, kind

@@ -5,9 +5,11 @@ An estimate that is not near a tie rounds to the same half as the float64 result
 
 from llvmlite import ir
 
-from halfcat.cpu.vectors import FLOAT16_NORMAL, any_lane, bits_of, floats, integers, splat
+from halfcat.cpu.halves import FLOAT16_NORMAL, bits_of
+from halfcat.cpu.state import LANES
+from halfcat.cpu.vectors import Variable, any_lane, floats, integers, lanewise, splat
 from halfcat.jit.structs import WORD
-from halfcat.math.native.lanes import LANES, SIGN, Variable, lanewise
+from halfcat.math.native.lanes import SIGN
 from halfcat.math.native.state import ADD, DIV, MUL, SUB
 from halfcat.plan.table import FLOAT16
 

@@ -9,7 +9,22 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from halfcat.cpu.vectors import any_lane, floats, integers, load, offset, regroup, splat, store, widen
+from halfcat.cpu.halves import widen
+from halfcat.cpu.state import LANES
+from halfcat.cpu.vectors import (
+    Variable,
+    any_lane,
+    doubles,
+    floats,
+    integers,
+    lanewise,
+    load,
+    offset,
+    regroup,
+    repeated,
+    splat,
+    store,
+)
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
 from halfcat.jit.system import least
@@ -17,17 +32,12 @@ from halfcat.math.native.lanes import (
     DOUBLE,
     HALF,
     INFINITY,
-    LANES,
     SIGN,
     Span,
-    Variable,
     accumulate,
     bytes_in,
-    doubles,
-    lanewise,
     ragged_end,
     read_ahead,
-    repeated,
     rounded,
     spans,
     to_doubles,

@@ -11,8 +11,9 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from halfcat.cpu.kernels import CACHE_LINE
-from halfcat.cpu.vectors import integers, load, splat, widen
+from halfcat.cpu.halves import widen
+from halfcat.cpu.state import CACHE_LINE, LANES
+from halfcat.cpu.vectors import Variable, integers, lanewise, load, repeated, splat
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
 from halfcat.math.native import estimates, state
@@ -20,15 +21,11 @@ from halfcat.math.native.lanes import (
     DOUBLE,
     HALF,
     INFINITY,
-    LANES,
     SIGN,
     Span,
-    Variable,
-    lanewise,
     number,
     ragged_end,
     read_ahead,
-    repeated,
     rounded,
     stream_if,
     to_doubles,

@@ -6,6 +6,7 @@ the index instead. An operation on slices is one on elements whose index is broa
 
 from typing import Any
 
+from halfcat.cpu.state import LANES
 from halfcat.jit.compiler import compiled
 from halfcat.jit.system import ceiling, least, most, no_memory, quotient
 from halfcat.math.native.call import (
@@ -28,7 +29,6 @@ from halfcat.math.native.call import (
     step_of,
 )
 from halfcat.math.native.grouping import group, new_groups, pack, release
-from halfcat.math.native.lanes import LANES
 from halfcat.math.native.nest import (
     EVERY,
     FOLDED,

@@ -6,13 +6,27 @@ from dataclasses import dataclass
 from llvmlite import ir
 from numba.core import cgutils
 
-from halfcat.cpu.vectors import any_lane, floats, integers, load, narrow, offset, shuffle, splat, store, widen
+from halfcat.cpu.halves import narrow, widen
+from halfcat.cpu.state import LANES
+from halfcat.cpu.vectors import (
+    Variable,
+    any_lane,
+    doubles,
+    floats,
+    integers,
+    load,
+    masked_load,
+    masked_store,
+    offset,
+    repeated,
+    splat,
+    store,
+)
 from halfcat.jit.structs import WORD
 from halfcat.jit.system import emit_prefetch
 from halfcat.math.native.state import DROPPED_BITS
 from halfcat.plan.table import BFLOAT16, FLOAT16
 
-LANES = 32
 HALF, DOUBLE = ir.IntType(16), ir.DoubleType()
 #: Bytes. The CPU's own prefetcher stops at each page, and falls behind a loop that reads from memory.
 READ_AHEAD = 2048
@@ -20,31 +34,8 @@ SIGN = 0x8000
 INFINITY = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
 
 
-def doubles(lanes: int) -> ir.VectorType:
-    return ir.VectorType(DOUBLE, lanes)
-
-
 def bytes_in(element: ir.Type) -> int:
     return 8 if element == DOUBLE else element.width // 8
-
-
-def intrinsic(
-    builder: ir.IRBuilder, name: str, overload: ir.Type, result: ir.Type, *args: ir.Value
-) -> ir.Value:
-    """Call ``llvm.<name>``, where ``{}`` in the name stands for the vector type ``overload``."""
-    full = "llvm." + name.format(f"v{overload.count}{overload.element.intrinsic_name}")
-    prototype = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, prototype, full), args)
-
-
-def lanewise(builder: ir.IRBuilder, name: str, *args: ir.Value) -> ir.Value:
-    """An intrinsic such as ``fabs``, whose arguments and result have one type."""
-    return intrinsic(builder, name + ".{}", args[0].type, args[0].type, *args)
-
-
-def repeated(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = LANES) -> ir.Value:
-    single = builder.bitcast(scalar, ir.VectorType(scalar.type, 1))
-    return shuffle(builder, single, single, [0] * lanes)
 
 
 def number(builder: ir.IRBuilder, word: ir.Value, lanes: int = LANES) -> ir.Value:
@@ -86,21 +77,14 @@ class Span:
         vector = ir.VectorType(element, self.lanes)
         if self.mask is None:
             return load(self.builder, address, vector)
-        args = self.builder.inttoptr(address, vector.as_pointer()), ir.IntType(32)(1), self.mask
-        return intrinsic(self.builder, "masked.load.{}.p0", vector, vector, *args, splat(vector, filler))
+        return masked_load(self.builder, address, vector, self.mask, filler)
 
     def store(self, row: ir.Value, value: ir.Value) -> None:
         address = self.address(row, value.type.element)
         if self.mask is None:
             store(self.builder, address, value)
         else:
-            args = (
-                value,
-                self.builder.inttoptr(address, value.type.as_pointer()),
-                ir.IntType(32)(1),
-                self.mask,
-            )
-            intrinsic(self.builder, "masked.store.{}.p0", value.type, ir.VoidType(), *args)
+            masked_store(self.builder, address, value, self.mask)
 
 
 def stream_if(span: Span, wanted: ir.Value, row: ir.Value, value: ir.Value) -> None:
@@ -138,20 +122,6 @@ def whole_spans(builder: ir.IRBuilder, count: ir.Value, lanes: int = LANES) -> I
 def spans(builder: ir.IRBuilder, count: ir.Value, lanes: int = LANES) -> Iterator[Span]:
     yield from whole_spans(builder, count, lanes)
     yield from ragged_end(builder, count, lanes)
-
-
-class Variable:
-    """A value that changes in loops and branches. LLVM keeps it in registers."""
-
-    def __init__(self, builder: ir.IRBuilder, value: ir.Value) -> None:
-        self.builder, self.slot = builder, cgutils.alloca_once(builder, value.type)
-        self.set(value)
-
-    def get(self) -> ir.Value:
-        return self.builder.load(self.slot)
-
-    def set(self, value: ir.Value) -> None:
-        self.builder.store(value, self.slot)
 
 
 def while_any(builder: ir.IRBuilder, test: Callable[[], ir.Value]) -> Iterator[ir.Value]:

@@ -7,13 +7,13 @@ rows. An axis on which the target has step 0 is *folded*: many elements along it
 from ctypes import Structure, c_int64, c_uint8, sizeof
 
 from halfcat.cpu import state as copies
-from halfcat.cpu.choice import kernel_at, move_key
+from halfcat.cpu.choice import goes_without, kernel_at, move_key
 from halfcat.cpu.state import POOLED_BYTES, RUNS, TRANSPOSE, Atomic
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to, words_at
 from halfcat.jit.system import atomic_or, call, ceiling, extern, free, least, malloc, most, quotient, symbol
 from halfcat.plan.table import AXES, words
-from halfcat.plan.verdicts import ACCEPTED, FAILED, TINY_BYTES
+from halfcat.plan.verdicts import ACCEPTED, FAILED
 
 TARGET, OPERANDS = 0, 4
 #: Elements in a task. Trades the cost of starting one against sharing out evenly.
@@ -204,7 +204,7 @@ def choose_movers(nest: Nest) -> int:
             key = move_key(TRANSPOSE, 2, down.tile, across.tile, 2 * across.tile, 2, row, col)
             nest.movers[slot] = kernel_at(key)
             if nest.movers[slot] < 0:
-                if nest.elements * 2 >= TINY_BYTES:
+                if not goes_without(2 * nest.elements):
                     return key
                 nest.movers[slot] = kernel_at(RUNS)
     return ACCEPTED

@@ -9,20 +9,12 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from halfcat.cpu.vectors import integers, load, offset, splat, store
+from halfcat.cpu.vectors import Variable, integers, lanewise, load, offset, repeated, splat, store
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive
 from halfcat.jit.system import ceiling, least
 from halfcat.math.native.call import Call, as_builtin, create, need, read_halves, step_of
-from halfcat.math.native.lanes import (
-    DOUBLE,
-    SIGN,
-    Span,
-    Variable,
-    lanewise,
-    repeated,
-    spans,
-)
+from halfcat.math.native.lanes import DOUBLE, SIGN, Span, spans
 from halfcat.math.native.nest import TARGET, borrow, repay, spread
 from halfcat.math.native.state import NONZERO
 from halfcat.plan.build import new_axes

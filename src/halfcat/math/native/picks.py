@@ -8,19 +8,12 @@ from typing import Any
 
 from llvmlite import ir
 
-from halfcat.cpu.vectors import any_lane, integers, load, offset, splat, store
+from halfcat.cpu.state import LANES
+from halfcat.cpu.vectors import Variable, any_lane, integers, lanewise, load, offset, repeated, splat, store
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
 from halfcat.jit.system import prefetch
-from halfcat.math.native.lanes import (
-    HALF,
-    LANES,
-    Variable,
-    lanewise,
-    repeated,
-    spans,
-    whole_spans,
-)
+from halfcat.math.native.lanes import HALF, spans, whole_spans
 from halfcat.math.native.nest import SHORT, TARGET, Block, as_block
 from halfcat.plan.verdicts import ACCEPTED, MISFIT
 

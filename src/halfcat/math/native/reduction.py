@@ -7,6 +7,7 @@ share out, the folded axes are cut into parts, as many as the shape says whateve
 from ctypes import POINTER, Structure, c_int64
 from typing import Any
 
+from halfcat.cpu.state import LANES
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to
 from halfcat.jit.system import as_object, as_tuple, call, ceiling, least, memset, most, none, quotient, symbol
@@ -26,7 +27,6 @@ from halfcat.math.native.call import (
     step_of,
     true,
 )
-from halfcat.math.native.lanes import LANES
 from halfcat.math.native.nest import (
     FOLDED,
     KEPT,

@@ -10,22 +10,14 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from halfcat.cpu.vectors import integers, load, offset, splat, widen
+from halfcat.cpu.halves import widen
+from halfcat.cpu.state import LANES
+from halfcat.cpu.vectors import Variable, doubles, integers, load, offset, splat
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive
 from halfcat.jit.system import call, ceiling, least, most, prefetch, quotient, symbol
 from halfcat.math.native.grouping import Groups, as_groups
-from halfcat.math.native.lanes import (
-    DOUBLE,
-    LANES,
-    Span,
-    Variable,
-    doubles,
-    number,
-    rounded,
-    spans,
-    to_doubles,
-)
+from halfcat.math.native.lanes import DOUBLE, Span, number, rounded, spans, to_doubles
 from halfcat.math.native.nest import KEPT, Block, Nest, as_block, count_cells, locate, new_block, spread
 from halfcat.math.native.picks import AHEAD, copy_row
 from halfcat.math.native.state import INDEX_ADD, INTERSECT, MERGE

@@ -5,18 +5,11 @@ from typing import Any
 
 from llvmlite import ir
 
-from halfcat.cpu.vectors import integers, load, splat, store
+from halfcat.cpu.state import LANES
+from halfcat.cpu.vectors import doubles, integers, load, splat, store
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
-from halfcat.math.native.lanes import (
-    DOUBLE,
-    LANES,
-    doubles,
-    number,
-    rounded,
-    spans,
-    to_doubles,
-)
+from halfcat.math.native.lanes import DOUBLE, number, rounded, spans, to_doubles
 from halfcat.math.native.nest import TARGET, as_block, borrow, repay
 from halfcat.math.native.picks import SOURCE, SUMS, unrolled, visitor
 from halfcat.plan.verdicts import NO_MEMORY
