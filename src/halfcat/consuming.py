@@ -11,13 +11,17 @@ from halfcat.settings import options
 
 #: The inputs are freed in about this many groups. Trades the peak against the cost of a call for each.
 GROUPS = 64
-#: Smaller results are made in one call: their peak is not worth the slower pages.
+#: A smaller group frees no huge page, and does not repay the call.
+GROUP_BYTES = 2 * 1024 * 1024
+#: Smaller results are made in one call, as are those whose every input would reach into so short a stretch.
 WORTHWHILE_BYTES = 8 * 1024 * 1024
 
 
 def _cast_may_raise(host: Host, arrays: list[Any], dtype: Any) -> bool:
     """NumPy can be set to raise on overflow, which must not strike with half of the inputs gone."""
-    return host.name == "numpy" and any(host.promote(array.dtype, dtype) != dtype for array in arrays)
+    return host.name == "numpy" and any(
+        host.promote(own, dtype) != dtype for own in {x.dtype for x in arrays}
+    )
 
 
 def join_and_release(arrays: list[Any], dim: int, dtype: Any) -> Any:
@@ -28,8 +32,12 @@ def join_and_release(arrays: list[Any], dim: int, dtype: Any) -> Any:
     result = host.run("copy", arrays, dim, CAT | BLANK, dtype, None)
     if type(result) is int or result.nbytes < WORTHWHILE_BYTES or _cast_may_raise(host, arrays, result.dtype):
         return None
-
     axis = dim % result.ndim
+    stride = result.strides[axis] if host.name == "numpy" else result.stride(axis) * result.itemsize
+    if result.shape[axis] * stride < WORTHWHILE_BYTES:
+        return None
+
+    groups = min(GROUPS, result.nbytes // GROUP_BYTES)
     extents = [0 if is_skipped(shape, len(shape)) else shape[axis] for shape in host.shapes(arrays)]
     end, before = result.shape[axis], (slice(None),) * axis
     # glibc keeps freed blocks of up to 32 MB resident unless it is asked not to.
@@ -38,7 +46,7 @@ def join_and_release(arrays: list[Any], dim: int, dtype: Any) -> Any:
         with options(cache_bytes=0):
             while end:
                 first, start = len(arrays), end
-                while start and (end - start) * GROUPS < result.shape[axis]:
+                while start and (end - start) * groups < result.shape[axis]:
                     first -= 1
                     start -= extents[first]
                 host.join(arrays[first:], axis, CAT, None, result[(*before, slice(start, end))])

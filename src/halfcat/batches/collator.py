@@ -23,6 +23,7 @@ Path = tuple[Any, ...]
 Join = Callable[[Sequence[Any], Style, Any], Any]
 
 _TORCH_COLLATE = "torch.utils.data._utils.collate"
+_last_seen: list[tuple[dict[Any, Any], tuple[Any, ...]]] = [({}, ())]
 
 
 def _as_they_are(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
@@ -42,8 +43,11 @@ _JOINS: dict[Any, Join] = {
 
 def _registered_with_torch() -> tuple[Any, ...]:
     """The types for which the program has put functions of its own in ``default_collate_fn_map``."""
-    table = getattr(sys.modules.get(_TORCH_COLLATE), "default_collate_fn_map", {})
-    return tuple([kind for kind, join in table.items() if getattr(join, "__module__", "") != _TORCH_COLLATE])
+    table, known = getattr(sys.modules.get(_TORCH_COLLATE), "default_collate_fn_map", {}), _last_seen[0]
+    if table != known[0]:
+        own = [kind for kind, join in table.items() if getattr(join, "__module__", "") != _TORCH_COLLATE]
+        known = _last_seen[0] = dict(table), tuple(own)
+    return known[1]
 
 
 def _place(path: Path) -> str:

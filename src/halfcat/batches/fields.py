@@ -2,7 +2,6 @@
 
 import struct
 from collections.abc import Sequence
-from itertools import count
 from operator import attrgetter, countOf
 from typing import Any, Literal, NamedTuple
 
@@ -25,11 +24,7 @@ from halfcat.padding import pad_stack
 from halfcat.plan.shapes import Shape, padded_shape
 from halfcat.plan.verdicts import TINY_BYTES
 
-#: After this many fields even tiny ones load the kernels: a loader is running, and many more will follow.
-WARM_AFTER = 64
-
 _dtype_of = attrgetter("dtype")
-_fields_joined = count()
 
 
 class Style(NamedTuple):
@@ -123,8 +118,7 @@ def _between_hosts(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
 def arrays(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     """Stack or pad arrays or tensors. ``outbox`` is None outside a worker."""
     host, dtype = host_of(samples[0]), samples[0].dtype
-    if next(_fields_joined) >= WARM_AFTER:
-        host.tiny_bytes = 0
+    host.note_slow_call()  # a loader is running, and many more will follow
     result = (_within_host if host.name == style.to else _between_hosts)(samples, style, outbox)
     if outbox:
         # Pickling it would fail in a thread that nobody watches, and the trainer would wait for ever.

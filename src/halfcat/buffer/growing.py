@@ -1,13 +1,11 @@
 """``Buffer``: a join that grows, with room to spare so that an append copies only what is new."""
 
 import sys
-from itertools import count
 from operator import index
 from typing import Any
 
 import numpy as np
 
-from halfcat import settings
 from halfcat.errors import CastError, ShapeError
 from halfcat.hosts import host_of, is_tensor
 from halfcat.hosts.base import DYNAMO, Host, is_traced
@@ -19,17 +17,14 @@ from halfcat.plan.verdicts import TINY_BYTES
 GROWTH = 2
 #: The least room that is made. Trades the memory of many short buffers against their first few moves.
 LEAST_BYTES = 32 * 1024
-#: Compiled code is loaded once a process has made this many appends, and so is likely to make many more.
-LOAD_AFTER = 256
 
-_appends = count()
 _builtins: dict[Host, Any] = {}
 
 
 def _compiled_append(host: Host) -> Any:
     """The builtin of ``native``, or None if it does not repay loading yet or cannot run."""
     if host not in _builtins:
-        if (next(_appends) < LOAD_AFTER and settings.current.delegate) or host.in_mode():
+        if not host.note_slow_call() or host.in_mode():
             return None
         from halfcat.jit import loader
 

@@ -1,5 +1,7 @@
 """Compiled: chooses the kernel for a form of a simplified table, and the two axes that it loops over."""
 
+from typing import Any
+
 from halfcat.cpu.state import (
     CONVERT,
     FAMILY_MASK,
@@ -21,7 +23,7 @@ from halfcat.cpu.state import (
     Kernels,
 )
 from halfcat.jit.compiler import compiled
-from halfcat.jit.system import floor_power_of_two, least, quotient, symbol
+from halfcat.jit.system import floor_power_of_two, least, most, quotient, symbol
 from halfcat.plan.build import kind_of
 from halfcat.plan.table import FLOAT64, WIDTH_MASK, Form
 from halfcat.plan.verdicts import TINY_BYTES
@@ -33,6 +35,10 @@ SQUARE_BYTES = 32
 #: A block with this many rows, or bytes, repays a kernel's call. Taking rows further out scatters accesses.
 ENOUGH_ROWS, ENOUGH_BYTES = 16, 256
 
+#: A crossed block with fewer elements does not repay a call. It takes four times as many if it is cast.
+ENOUGH_ELEMENTS = 48
+#: Bytes that a tile should hold along a piece's fastest axis, when the whole's is another.
+THICK_BYTES = 256
 #: Tiny calls load the kernel that they lack once they have copied this much without it.
 PATIENCE_BYTES = 1024 * 1024
 
@@ -91,14 +97,28 @@ def goes_without(nbytes: int) -> bool:
 
 
 @compiled
-def choose_kernel(job: Job, form: Form) -> int:
-    """Fill in the form's device fields, and say how it is copied. A kernel not loaded is left negative."""
-    table, dims = job.table, form.dims
-    rank, axis, whole = table.rank, table.axis, table.whole.dims
-    width, source_width = table.whole.element & WIDTH_MASK, form.element & WIDTH_MASK
-    target, source = (dims, whole) if table.cut else (whole, dims)
-    # Columns follow the target's fastest axis. Rows follow the source's, if that is another, and
-    # otherwise the innermost axis that is long enough.
+def thicken(job: Job, d: int, size: int) -> None:
+    job.tile[d] = most(job.tile[d], least(size, quotient(THICK_BYTES, job.table.whole.element & WIDTH_MASK)))
+
+
+@compiled
+def longest_axis(dims: Any, rank: int, taken: int) -> int:
+    """The innermost of the longest, other than ``taken``."""
+    best = rank
+    for d in range(rank):
+        if d != taken and dims[d].size >= most(dims[best].size, 2):
+            best = d
+    return best
+
+
+@compiled
+def choose_axes(job: Job, form: Form, target: Any, source: Any) -> bool:
+    """Set the form's rows and columns, and say whether the source's fastest axis is not the target's.
+
+    Columns follow the target's fastest axis. Rows follow the source's, if that is another, and otherwise
+    the innermost axis that is long enough.
+    """
+    rank, dims, width = job.table.rank, form.dims, job.table.whole.element & WIDTH_MASK
     cols = rows = rank
     for d in range(rank):
         if dims[d].size > 1 and (cols == rank or abs(target[d].stride) < abs(target[cols].stride)):
@@ -111,18 +131,34 @@ def choose_kernel(job: Job, form: Form) -> int:
                 rows = d
             if 0 < abs(source[d].stride) < abs(source[fastest].stride):
                 fastest = d
-    if fastest != cols:
+    crossed, enough = fastest != cols, ENOUGH_ELEMENTS << 2 * (form.element != job.table.whole.element)
+    if crossed:
         rows = fastest
-    form.rows, form.cols, form.gather, form.scatter = rows, cols, 0, 0
+        for d in (rows, cols):
+            thicken(job, d, dims[d].size)
+        if dims[rows].size * dims[cols].size < enough:  # long loops over single elements beat tiny blocks
+            rows = longest_axis(dims, rank, cols)
+            if dims[rows].size * dims[cols].size < enough:
+                cols = longest_axis(dims, rank, rows)
+            for d in (rows, cols):
+                thicken(job, d, dims[d].size)
+    form.rows, form.cols = rows, cols
+    return crossed
+
+
+@compiled
+def choose_kernel(job: Job, form: Form) -> int:
+    """Fill in the form's device fields, and say how it is copied. A kernel not loaded is left negative."""
+    table, dims = job.table, form.dims
+    rank, axis, whole = table.rank, table.axis, table.whole.dims
+    width, source_width = table.whole.element & WIDTH_MASK, form.element & WIDTH_MASK
+    target, source = (dims, whole) if table.cut else (whole, dims)
+    crossed = choose_axes(job, form, target, source)
+    rows, cols, form.gather, form.scatter = form.rows, form.cols, 0, 0
     height, breadth, target_col = dims[rows].size, dims[cols].size, target[cols].stride
     source_row, source_col = source[rows].stride, source[cols].stride
-    manner = (
-        CROSSED
-        if fastest != cols
-        else CONTIGUOUS
-        if target_col == width and source_col == source_width
-        else STRIDED
-    )
+    contiguous = target_col == width and source_col == source_width
+    manner = CROSSED if crossed else CONTIGUOUS if contiguous else STRIDED
 
     if form.element != table.whole.element:
         kind, target_kind = kind_of(form.element), kind_of(table.whole.element)
@@ -149,6 +185,8 @@ def choose_kernel(job: Job, form: Form) -> int:
         if key & FAMILY_MASK >= WEAVE and (form.kernel > 0 or not (job.frugal and goes_without(job.bytes))):
             form.rows, form.cols = (axis, axis - 1) if table.cut else (axis - 1, axis)
             job.woven = 1
+            for d in (axis - 1, axis):
+                thicken(job, d, whole[d].size)
             return CROSSED
     key = move_key(TRANSPOSE, width, height, breadth, target[rows].stride, target_col, source_row, source_col)
     form.kernel = kernel_at(key)

@@ -4,6 +4,7 @@ Source and target never overlap, so a ragged end is finished by repeating a full
 No kernel touches a byte outside the span of the elements that it copies, and none writes between them.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -17,6 +18,7 @@ from halfcat.cpu.state import (
     PACKED_NEITHER,
     PACKED_SOURCE,
     PACKED_TARGET,
+    READ_AHEAD,
     STREAMED_RUN,
     UNWEAVE,
     WEAVE,
@@ -35,13 +37,16 @@ from halfcat.cpu.vectors import (
 )
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, pointer_to, primitive
-from halfcat.jit.system import least, memcpy
+from halfcat.jit.system import ceiling, least, memcpy, prefetch
 from halfcat.plan.table import KIND_WIDTHS, PIECE_BYTES
 
 #: From this length a run is worth the call and start-up of memcpy.
 LONG_RUN = 2048
 #: From this length a run of whole cache lines is streamed. Shorter ones scatter memory's write bursts.
 STREAMED_LINES = 256
+#: A loop over fewer elements than this costs more than a pass over the block for each of them.
+FEW = 6
+#: The side of the small square that a transposition falls back on.
 THIN = 4
 
 as_block = pointer_to(Block)
@@ -59,26 +64,30 @@ move_line, stream_line = _mover(CACHE_LINE), _mover(CACHE_LINE, stream=True)
 
 @primitive
 def short_runs(
-    builder: ir.IRBuilder,
-    target: ir.Value,
-    source: ir.Value,
-    count: ir.Value,
-    nbytes: ir.Value,
-    target_step: ir.Value,
-    source_step: ir.Value,
+    builder: ir.IRBuilder, target: ir.Value, source: ir.Value, nbytes: ir.Value, *loops: Any
 ) -> None:
-    """Runs of 1 to 128 bytes: one move each for a power of two, otherwise two that overlap."""
+    """Runs of 1 to 128 bytes: one move each for a power of two, otherwise two that overlap.
+
+    ``loops`` are a count and the two steps, for the outer loop and then for the inner one.
+    """
+
+    def each(addresses: Sequence[ir.Value], count: ir.Value, *steps: ir.Value) -> Iterator[list[ir.Value]]:
+        with cgutils.for_range(builder, count) as loop:
+            yield [
+                builder.add(at, builder.mul(loop.index, step))
+                for at, step in zip(addresses, steps, strict=True)
+            ]
+
     done = builder.append_basic_block()
     for size in (1, 2, 4, 8, 16, 32, 64):
         vector, last = integers(1, size), builder.sub(nbytes, WORD(size))
         for fits, starts in (("==", [WORD(0)]), ("<", [WORD(0), last]))[: 1 if size == 1 else 2]:
             bound = size if fits == "==" else 2 * size + (size == 64)
             with builder.if_then(builder.icmp_signed(fits, nbytes, WORD(bound))):
-                with cgutils.for_range(builder, count) as loop:
-                    to = builder.add(target, builder.mul(loop.index, target_step))
-                    start = builder.add(source, builder.mul(loop.index, source_step))
-                    for at in starts:
-                        store(builder, builder.add(to, at), load(builder, builder.add(start, at), vector))
+                for row in each((target, source), *loops[:3]):
+                    for to, start in each(row, *loops[3:]):
+                        for at in starts:
+                            store(builder, builder.add(to, at), load(builder, builder.add(start, at), vector))
                 builder.branch(done)
     builder.branch(done)
     builder.position_at_end(done)
@@ -105,24 +114,38 @@ def runs(address: int) -> int:
         block.target, block.source, repeats, target_skip, source_skip, count, nbytes, source_step
     ):
         return 0
-    elif count < least(repeats, 16):  # keep the long loop inside
+    elif count < least(repeats, FEW):  # keep the long loop inside
         count, repeats = repeats, count
-        target_step, source_step, target_skip, source_skip = (
-            target_skip,
-            source_skip,
-            target_step,
-            source_step,
-        )
+        target_step, target_skip = target_skip, target_step
+        source_step, source_skip = source_skip, source_step
     if nbytes <= 2 * CACHE_LINE:
-        for i in range(repeats):
-            target, source = block.target + i * target_skip, block.source + i * source_skip
-            close = target_step <= WINDOW // 2
-            if not (close and permuted(target, source, count, target_step, source_step, nbytes, 1, 1)):
-                short_runs(target, source, count, nbytes, target_step, source_step)
+        done = 0
+        while done < repeats and target_step <= WINDOW // 2:
+            target, source = block.target + done * target_skip, block.source + done * source_skip
+            if not permuted(target, source, count, target_step, source_step, nbytes, 1, 1):
+                break
+            done += 1
+        if not done:
+            short_runs(
+                block.target,
+                block.source,
+                nbytes,
+                repeats,
+                target_skip,
+                source_skip,
+                count,
+                target_step,
+                source_step,
+            )
         return 0
     last, stream = nbytes - CACHE_LINE, block.stream & is_streamed(block.target | target_step, nbytes)
+    ahead = ceiling(READ_AHEAD, nbytes) if count > 1 else 0
     for i in range(count):
         target, source = block.target + i * target_step, block.source + i * source_step
+        for line in range(0, nbytes if ahead and nbytes < LONG_RUN else 0, CACHE_LINE):
+            prefetch(source + ahead * source_step + line)
+            if not stream:
+                prefetch(target + ahead * target_step + line)
         if nbytes >= LONG_RUN and not stream:
             memcpy(target, source, nbytes)
             continue

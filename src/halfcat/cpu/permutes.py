@@ -5,11 +5,12 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
+from halfcat.cpu.state import READ_AHEAD
 from halfcat.cpu.vectors import integers, intrinsic, masked_load, masked_store, repeated, splat
 from halfcat.jit.compiler import compiled
 from halfcat.jit.loader import cpu
 from halfcat.jit.structs import WORD, primitive
-from halfcat.jit.system import least, most, quotient
+from halfcat.jit.system import emit_prefetch, least, most, quotient
 
 #: LLVM has no portable permutation whose pattern is chosen at run time.
 HAS_PERMUTES = "+avx512vbmi" in cpu()[1].split(",")
@@ -62,7 +63,10 @@ def _sweep(wide: bool) -> Any:
                 for start, mask in zip(starts, read, strict=True)
             )
             value = intrinsic(builder, name, _BYTES, _BYTES, first, picks, *second)
-            masked_store(builder, builder.add(target, builder.mul(row, target_row)), value, written)
+            to = builder.add(target, builder.mul(row, target_row))
+            masked_store(builder, to, value, written)
+            for address in (at, to):
+                emit_prefetch(builder, builder.add(address, WORD(READ_AHEAD)))
 
         last = builder.sub(count, rows)
         with cgutils.for_range_slice(builder, WORD(0), last, rows) as (row, _):

@@ -15,18 +15,14 @@ SMALL_TILE_BYTES, LARGE_TILE_BYTES = 128 * 1024, 256 * 1024
 STAGED_BYTES = 32 * 1024
 #: Bytes of one piece that a tile should hold, to repay the call of a kernel.
 VISIT_BYTES = 2048
-#: Bytes that a tile should hold along a piece's fastest axis, when the whole's is another.
-THICK_BYTES = 256
 #: Work, counted in plainly copied bytes, that repays one more thread.
 THREAD_BYTES = 256 * 1024
 #: What starting a run costs, counted in the same way.
 RUN_COST = 32
 #: From this size the result would not stay in cache, so it is streamed past it.
-STREAM_BYTES = 24 * 1024 * 1024
+STREAM_BYTES = 32 * 1024 * 1024
 #: From this much work, small pieces are unlikely to be in cache, so they are fetched ahead.
 PREFETCH_BYTES = 2 * 1024 * 1024
-#: From this size a join of narrow pieces goes in bands. Below it, inputs and result may all be in cache.
-BANDED_BYTES = 14 * 1024 * 1024
 #: Bounds on a band, and what it should hold of each piece. Short ones overlap reading with writing better,
 #: and long ones spend less on calls.
 SHORT_BAND_BYTES, LONG_BAND_BYTES, BAND_VISIT_BYTES = 4 * 1024, 32 * 1024, 512
@@ -118,7 +114,7 @@ def schedule(job: Job) -> int:
     budget = quotient(most(least(job.bytes >> 3, LARGE_TILE_BYTES), SMALL_TILE_BYTES), width)
 
     job.stream, job.bands, job.ahead = job.bytes >= STREAM_BYTES, 0, 0
-    banded = job.bytes >= BANDED_BYTES and not table.cut and not table.fill
+    banded = job.stream and not table.cut and not table.fill
     shortest_run, widest, missing, at = job.bytes, width, 0, table.forms
     while at < table.forms_end:
         form = as_form(at)
@@ -132,18 +128,15 @@ def schedule(job: Job) -> int:
             budget, banded = least(budget, quotient(STAGED_BYTES, widest)), False
         # Fetching ahead loses where a piece's rows lie far apart, each on a page of its own.
         banded &= manner != CROSSED and abs(form.dims[form.rows].stride) <= 2 * whole[form.rows].stride
-        if manner == CROSSED:
-            for d in (form.rows, form.cols):
-                size = whole[d].size if job.woven else form.dims[d].size
-                tile[d] = most(tile[d], least(size, quotient(THICK_BYTES, width)))
         if manner == CONTIGUOUS:
             shortest_run = least(shortest_run, most(form.dims[form.cols].size, 1) * width)
         elif form.cols != table.rank:
             by_element = form.kernel == the_kernels().addresses[0] or form.gather
             shortest_run = least(shortest_run, width if by_element else RUN_COST)
 
+    most_threads = quotient(2 * work, THREAD_BYTES)  # below this, moving memory between cores costs more
     work += quotient(job.bytes, shortest_run) * RUN_COST + quotient(job.bytes, width) * (widest - width)
-    job.threads = most(quotient(work, THREAD_BYTES), 1)
+    job.threads = most(least(quotient(work, THREAD_BYTES), most_threads), 1)
     if not (banded and shortest_run < STREAMED_RUN and shape_bands(job)):
         job.fetched = shape_tiles(job, budget)
         if job.fetched <= 2 * VISIT_BYTES and work > PREFETCH_BYTES:

@@ -26,6 +26,8 @@ STEP_BIAS = 1
 PACKED_NEITHER, PACKED_SOURCE, PACKED_TARGET = range(3)
 
 CACHE_LINE = 64
+#: Bytes that kernels fetch ahead. The CPU's own prefetcher stops at each page, and is slow to follow gaps.
+READ_AHEAD = 2048
 #: From this length a run is streamed even though its ragged ends go through the cache.
 STREAMED_RUN = 1024
 #: Elements that LINE and CONVERT handle in one step.

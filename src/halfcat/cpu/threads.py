@@ -34,12 +34,15 @@ from halfcat.plan.table import words
 
 #: Yields before an idle worker sleeps, about a millisecond. Trades idle CPU time against a 50 µs wake-up.
 PATIENCE = 4000
+#: The last tasks of a thread that is at work are left to it. Their memory is likely to be in its cache from
+#: the call before, and would travel there and back on every call.
+LEFT_TO_OWNER = 2
 
 
 class Share(Structure):
     """One thread's tasks, on cache lines of their own."""
 
-    _fields_ = (("next", Atomic), *words("end"), ("padding", c_int64 * 14))
+    _fields_ = (("next", Atomic), *words("end"), ("claimed", Atomic), ("padding", c_int64 * 13))
 
 
 class Tasks(Structure):
@@ -109,12 +112,14 @@ def parallel_for(begin: int, end: int, grain: int, function: int, context: int) 
 @compiled
 def take_tasks(seat: int, end: int, address: int) -> int:
     tasks = as_tasks(address)
+    atomic_swap(tasks.shares[seat].claimed, 1)
     for k in range(tasks.threads):
         share = tasks.shares[(seat + k) % tasks.threads]
-        task = atomic_add(share.next, 1)
-        while task < share.end:
-            call(tasks.function, tasks.context, task)
+        while k == 0 or atomic_load(share.next) + LEFT_TO_OWNER * atomic_load(share.claimed) < share.end:
             task = atomic_add(share.next, 1)
+            if task >= share.end:
+                break
+            call(tasks.function, tasks.context, task)
     fence()
     return 0
 
@@ -139,6 +144,7 @@ def run_tasks(function: int, context: int, count: int, wanted: int) -> int:
     for k in range(threads):
         share = tasks.shares[k]
         share.next[0], share.end = quotient(count * k, threads), quotient(count * (k + 1), threads)
+        share.claimed[0] = 0
     chosen = team.parallel_for
     state = release_gil()
     if threads > 1:

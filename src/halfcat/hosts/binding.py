@@ -15,6 +15,8 @@ from halfcat.plan.table import KIND_MASK, KIND_SHIFT, NUMBER_SHIFT, OPAQUE, UINT
 from halfcat.plan.verdicts import CUT, DEVICE, ELEMENT, INPUT_BYTES, KERNEL, OUT, TINY_BYTES, UNAVAILABLE
 
 Arrays = Sequence[Any]
+#: After this many tiny calls of a kind that the host is slow at, many more are expected.
+PATIENT_CALLS = 64
 
 
 class Binding(ABC):
@@ -27,7 +29,7 @@ class Binding(ABC):
         self.pad: Callable[..., Any] = self._pad_when_cold
         self.loaded = self._linked = False
         #: The size from which a call loads the kernels. ``glance`` estimates it from the first input.
-        self.tiny_bytes = 0
+        self.tiny_bytes = self._slow_calls = 0
         self._follow_settings()
         settings.listeners.append(self._follow_settings)
         #: Once linked: the arguments of the host's ``natives``, or None where compiled code cannot run.
@@ -69,6 +71,13 @@ class Binding(ABC):
 
     def _follow_settings(self) -> None:
         self.tiny_bytes = TINY_BYTES if settings.current.delegate else 0
+
+    def note_slow_call(self) -> bool:
+        """Count a call that would gain from the kernels at any size. True once tiny ones load them."""
+        self._slow_calls += 1
+        if self._slow_calls >= PATIENT_CALLS:
+            self.tiny_bytes = 0
+        return not self.tiny_bytes
 
     def link_once(self) -> tuple[Any, ...] | None:
         """``parameters``, having published what every unit of this host needs. Compiles nothing."""
@@ -139,6 +148,7 @@ class Binding(ABC):
 
     def _pad_when_cold(self, pieces: Arrays, dim: int, mode: int, fill: Any, whole: Any) -> Any:
         # Hosts pad input by input, at several times the cost of joining one.
+        self.note_slow_call()
         verdict = self._hesitation(pieces, 8 * len(pieces) * INPUT_BYTES)
         if verdict:
             return verdict

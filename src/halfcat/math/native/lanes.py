@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from halfcat.cpu.halves import narrow, widen
-from halfcat.cpu.state import LANES
+from halfcat.cpu.state import LANES, READ_AHEAD
 from halfcat.cpu.vectors import (
     Variable,
     any_lane,
@@ -28,8 +28,6 @@ from halfcat.math.native.state import DROPPED_BITS
 from halfcat.plan.table import BFLOAT16, FLOAT16
 
 HALF, DOUBLE = ir.IntType(16), ir.DoubleType()
-#: Bytes. The CPU's own prefetcher stops at each page, and falls behind a loop that reads from memory.
-READ_AHEAD = 2048
 SIGN = 0x8000
 INFINITY = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
 
