@@ -25,5 +25,6 @@ def device(request, monkeypatch):
         monkeypatch.setattr(entries, "merge_in_torch", only_if_empty)
     elif request.param == "torch":
         monkeypatch.setattr(on_torch, "suits_kernels", lambda args: False)
+        monkeypatch.setattr(entries, "_on_kernels", lambda *arguments: None)
         monkeypatch.setattr("halfcat.math.route._known", {})
     return "cuda" if request.param == "cuda" else "cpu"

@@ -17,6 +17,7 @@ _TASKS = {
     "reduction": [("reduction", "fold_task")],
     "indexed": [_WALK, _SORT, _SEGMENTS],
     "merge": [_SORT, _SEGMENTS],
+    "coordinates": [_SORT, ("coordinates", "scan_task")],
     "nonzero": [],
 }
 
@@ -70,7 +71,7 @@ def _load_kernel(slot: int) -> None:
     elif operation == state.GATHER:
         functions = _load("picks", "move")
     elif operation == state.SCATTER_ADD:
-        functions = _load("totals", "scatter_add", kind)
+        functions = _load("owners", "owned_add", kind) if variant else _load("totals", "scatter_add", kind)
     elif operation == state.NONZERO:
         functions = _load("nonzero", "search")
     elif operation == state.MERGE and variant:

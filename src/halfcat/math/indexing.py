@@ -46,6 +46,10 @@ def scatter_add(input: Any, dim: int, index: Any, src: Any, *, out: Any = None) 
     return run(ops.SCATTER_ADD, out, (input, dim, index, src))
 
 
+def _vector(x: Any) -> Any:
+    return x if x.ndim == 1 else x.reshape(-1)
+
+
 def put(input: Any, index: Any, source: Any, accumulate: bool = False, *, out: Any = None) -> Any:
     """``scatter``, or ``scatter_add`` with ``accumulate``, at positions counted in row-major order.
 
@@ -55,13 +59,14 @@ def put(input: Any, index: Any, source: Any, accumulate: bool = False, *, out: A
     """
     side, operation = side_of(input, index, source, out), ops.PUT_ADD if accumulate else ops.PUT
     x = side.array(input, "input")
-    index, source = side.indices(index, x).reshape(-1), side.array(source, "source").reshape(-1)
+    index, source = _vector(side.indices(index, x)), _vector(side.array(source, "source"))
     if source.shape != index.shape:
         raise ShapeError(f"source has {source.shape[0]} elements, but index has {index.shape[0]}")
     if out is not None and side.HOST.shapes([out], "out") == [x.shape] and side.is_row_major(out):
-        run(operation, out.reshape(-1), (x.reshape(-1), 0, index, source))
+        run(operation, _vector(out), (_vector(x), 0, index, source))
         return out
-    result = run(operation, None, (x.reshape(-1), 0, index, source)).reshape(x.shape)
+    result = run(operation, None, (_vector(x), 0, index, source))
+    result = result if x.ndim == 1 else result.reshape(x.shape)
     return result if out is None else written(side, out, result)
 
 

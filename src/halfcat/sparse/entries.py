@@ -4,9 +4,12 @@ from typing import Any
 
 import torch
 
+from halfcat.hosts.base import is_traced
+from halfcat.hosts.torch.host import TORCH
+from halfcat.joins import cat
 from halfcat.math import engine, on_torch
 from halfcat.math.checks import check_range
-from halfcat.math.native.state import INTERSECT, MERGE
+from halfcat.math.native.state import CHECK, GROUP, INTERSECT, LOCATE, MATCH, MERGE
 from halfcat.plan.shapes import Shape
 from halfcat.plan.verdicts import EMPTY, MISFIT, UNSEEN
 
@@ -25,15 +28,64 @@ def as_tensor(entries: Entries, shape: Shape) -> Tensor:
     return torch.sparse_coo_tensor(*entries, shape, device=device, is_coalesced=True, check_invariants=False)
 
 
+def _on_kernels(operation: int, first: Any, indices: Tensor) -> Any:
+    """What the builtin ``coordinates`` gives, or None."""
+    if not indices.is_cpu or is_traced() or (not TORCH.loaded and TORCH.in_mode()):
+        return None
+    result = engine.call(TORCH, "coordinates", operation, None, (first, indices))
+    return None if type(result) is int else result
+
+
+def with_values(sparse: Tensor, values: Tensor) -> Tensor:
+    """The entries of a coalesced tensor, with other values."""
+    indices, shape = sparse._indices(), (*sparse.shape[: sparse.sparse_dim()], *values.shape[1:])
+    check_indices(indices, shape)
+    return as_tensor((cat([indices]), values), shape)
+
+
 def check_indices(indices: Tensor, shape: Shape) -> None:
     """torch builds a sparse tensor without looking at its indices."""
-    if on_torch.is_readable(indices):
+    if _on_kernels(CHECK, shape, indices) is None and on_torch.is_readable(indices):
         for d, row in enumerate(indices):
             check_range(row, shape[d], f"sparse dim {d}")
 
 
-def _places(indices: Tensor) -> tuple[Tensor, Tensor]:
+def wrapped(index: Tensor, size: int, axis: int) -> Tensor:
+    """A vector of indices into a dim, checked, and counted from the front."""
+    if _on_kernels(CHECK, (size,), index[None]) is not None:
+        return index
+    check_range(index, size, f"dim {axis}", wraps=True)
+    return index.where(index >= 0, index + size)
+
+
+def positions(indices: Tensor, shape: Shape) -> Tensor:
+    """Each entry's position once the sparse dims are flattened."""
+    if (found := _on_kernels(LOCATE, shape, indices)) is None:
+        check_indices(indices, shape)
+        found = indices.new_zeros(indices.shape[1])
+        for row, size in zip(indices, shape, strict=False):
+            torch.add(row, found, alpha=size, out=found)
+    return found
+
+
+def matches(row: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+    """The pairs of positions at which two vectors are equal, in order."""
+    if found := _on_kernels(MATCH, row, wanted):
+        return found
+    # Sorted, the places that name one key are a run.
+    keys, places = wanted.sort(stable=True)
+    first = torch.searchsorted(keys, row)
+    counts = torch.searchsorted(keys, row, right=True) - first
+    sources = torch.repeat_interleave(counts)
+    runs = (first - counts.cumsum(0) + counts)[sources] + torch.arange(len(sources), device=row.device)
+    return sources, places[runs]
+
+
+def _places(indices: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
     """The distinct columns in order, and for each column its place among them."""
+    if found := _on_kernels(GROUP, shape, indices):
+        return found
+    check_indices(indices, shape)
     count = indices.shape[1]
     order = torch.arange(count, device=indices.device)
     for row in reversed(indices.unbind()):  # a dim at a time, since one key for all could overflow
@@ -53,16 +105,15 @@ def merge_in_torch(
     shape: Shape, lists: list[Entries], alpha: float, dtype: torch.dtype, product: bool
 ) -> Entries:
     """``merge`` for any device and shape, whose values may already be wide."""
-    indices = torch.cat([indices for indices, _ in lists], 1)
-    check_indices(indices, shape)
-    indices, places = _places(indices)
+    indices, places = _places(torch.cat([indices for indices, _ in lists], 1), shape)
     terms, count = [on_torch.widened(values) for _, values in lists], indices.shape[1]
     if product:
         sides = places.split([len(side) for side in terms])
         shared = (sides[0].bincount(minlength=count) > 0) & (sides[1].bincount(minlength=count) > 0)
         first, second = (wide_sums(count, *side)[shared] for side in zip(sides, terms, strict=True))
         return indices[:, shared], on_torch.narrowed(first * second, dtype)
-    totals = wide_sums(count, places, torch.cat([*terms[:-1], terms[-1] * alpha]))
+    terms[-1] = terms[-1] if alpha == 1 else terms[-1] * alpha
+    totals = wide_sums(count, places, torch.cat(terms) if terms[1:] else terms[0])
     return indices, on_torch.narrowed(totals, dtype)
 
 

@@ -9,11 +9,11 @@ import torch
 from halfcat.errors import ShapeError
 from halfcat.joins import UNSET
 from halfcat.math import on_torch
-from halfcat.math.checks import axes_of, check_range, real, vector_of
+from halfcat.math.checks import axes_of, real, vector_of
 from halfcat.math.reductions import Dims, dims_named
 from halfcat.plan.shapes import checked_axis
 from halfcat.sparse import halves
-from halfcat.sparse.entries import check_indices
+from halfcat.sparse.entries import check_indices, wrapped
 from halfcat.sparse.halves import merged
 
 Tensor = torch.Tensor
@@ -130,8 +130,7 @@ def index_select(input: Tensor, dim: int, index: Any) -> Tensor:
     _require_sparse(input, "input")
     axis = checked_axis(dim, input.ndim, "the input")
     index, size = vector_of(on_torch.indices(index, input)).to(input.device), input.shape[axis]
-    check_range(index, size, f"dim {axis}", wraps=True)
-    index = index.where(index >= 0, index + size)
+    index = wrapped(index, size, axis)
     return _either(
         lambda a: halves.selected(a, axis, index),
         lambda grad, a: [halves.unselected(grad, a.shape, axis, index)],

@@ -6,7 +6,16 @@ import torch
 
 from halfcat import math as hm
 from halfcat.math import on_torch
-from halfcat.sparse.entries import as_tensor, check_indices, entries_of, merge, merge_in_torch
+from halfcat.sparse.entries import (
+    as_tensor,
+    check_indices,
+    entries_of,
+    matches,
+    merge,
+    merge_in_torch,
+    positions,
+    with_values,
+)
 
 Tensor = torch.Tensor
 
@@ -14,6 +23,8 @@ Tensor = torch.Tensor
 def merged(*tensors: Tensor, alpha: float = 1, product: bool = False) -> Tensor:
     """The sum of one or two tensors, of which the last counts ``alpha`` times, or the product of two."""
     shape = tensors[0].shape
+    if len(tensors) == 1 and tensors[0].is_coalesced():
+        return with_values(tensors[0], hm.mul(tensors[0]._values(), alpha))
     return as_tensor(merge(shape, [entries_of(tensor) for tensor in tensors], alpha, product=product), shape)
 
 
@@ -22,10 +33,7 @@ def add_into(dense: Tensor, sparse: Tensor, alpha: float, out: Tensor | None = N
     (indices, values), shape, rank = entries_of(sparse), sparse.shape, sparse.sparse_dim()
     if rank == 1:
         return hm.index_add(dense, 0, indices[0], values, alpha=alpha, out=out)
-    check_indices(indices, shape)
-    rows, flat = indices.new_zeros(values.shape[0]), (math.prod(shape[:rank]), *shape[rank:])
-    for d in range(rank):
-        torch.add(indices[d], rows, alpha=shape[d], out=rows)
+    rows, flat = positions(indices, shape), (math.prod(shape[:rank]), *shape[rank:])
     if out is not None and out.is_contiguous():
         hm.index_add(dense.reshape(flat), 0, rows, values, alpha=alpha, out=out.view(flat))
         return out
@@ -47,11 +55,14 @@ def sampled(dense: Tensor, pattern: Tensor, alpha: float = 1) -> Tensor:
 
 def summed(sparse: Tensor, axes: tuple[int, ...]) -> Tensor:
     (indices, values), rank = entries_of(sparse), sparse.sparse_dim()
-    check_indices(indices, sparse.shape)
     kept, dense_axes = [d for d in range(rank) if d not in axes], [d - rank + 1 for d in axes if d >= rank]
+    if len(kept) == rank and sparse.is_coalesced():
+        return with_values(sparse, hm.sum(values, tuple(dense_axes)))
+    check_indices(indices, sparse.shape)
     if not kept:
         return hm.sum(values, (0, *dense_axes))
-    shape, indices = tuple(size for d, size in enumerate(sparse.shape) if d not in axes), indices[kept]
+    shape = tuple([size for d, size in enumerate(sparse.shape) if d not in axes])
+    indices = indices[kept[0] : kept[-1] + 1] if kept[-1] - kept[0] < len(kept) else indices[kept]
     if not dense_axes:
         return as_tensor(merge(shape, [(indices, values)]), shape)
     wide = (indices, on_torch.widened(values).sum(dense_axes))
@@ -72,15 +83,8 @@ def selected(sparse: Tensor, axis: int, index: Tensor) -> Tensor:
     check_indices(indices, sparse.shape)
     if axis >= rank:
         return as_tensor(merge(shape, [(indices, hm.index_select(values, axis - rank + 1, index))]), shape)
-    # Each entry is repeated for every place in `index` that names it; sorted, those places are one run.
-    wanted, places = index.sort()
-    own = indices[axis].contiguous()
-    first = torch.searchsorted(wanted, own)
-    counts = torch.searchsorted(wanted, own, right=True) - first
-    sources = torch.repeat_interleave(counts)
-    runs = (first - counts.cumsum(0) + counts)[sources] + torch.arange(len(sources), device=own.device)
-    chosen = indices[:, sources]
-    chosen[axis] = places[runs]
+    sources, places = matches(indices[axis].contiguous(), index)  # an entry for each place that names it
+    chosen = torch.stack([places if d == axis else indices[d].take(sources) for d in range(rank)])
     return as_tensor(merge(shape, [(chosen, hm.index_select(values, 0, sources))]), shape)
 
 

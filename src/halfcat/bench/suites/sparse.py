@@ -33,6 +33,8 @@ def agree(ours: Any, theirs: Any) -> bool:
     if not ours.is_sparse:
         return close(ours, theirs)
     theirs = theirs.coalesce()
+    if ours._nnz() != theirs._nnz():  # torch's product keeps entries that are zero
+        return close(ours.to_dense(), theirs.to_dense())
     return torch.equal(ours.indices(), theirs.indices()) and close(ours.values(), theirs.values())
 
 

@@ -44,6 +44,7 @@ from halfcat.math.native.nest import (
     swap,
     tile,
 )
+from halfcat.math.native.owners import MOST_PLACES
 from halfcat.math.native.picks import INDEX, SOURCE
 from halfcat.math.native.pointwise import run_formula
 from halfcat.math.native.segments import ONE, sum_segments
@@ -68,6 +69,8 @@ from halfcat.plan.verdicts import ACCEPTED, FAILED, MISFIT, NO_MEMORY, OVERLAP, 
 BASE = 3
 #: What following an index for one element costs, in additions.
 PICK_COST = 16
+#: Columns in a block whose columns are far apart. Trades calls against the first cache.
+STRIDED_COLS = 256
 #: Float64 sums that a block of a scatter aims for, along rows and across them, to stay in cache.
 BLOCK_SUMS, STRIP_SUMS = 1024, 64 * 1024
 #: Strips that a scatter across rows is cut into. Trades threads against long runs of the index.
@@ -124,26 +127,45 @@ def tile_freely(nest: Nest) -> int:
     """Tile a nest whose elements may move in any order. Returns what one costs."""
     bring(nest, 0, EVERY, 1)
     bring(nest, 1, EVERY, SHORT)
-    whole_rows = nest.axes[0].steps[INDEX] == 0
-    elements = TASK_ELEMENTS if whole_rows else TASK_ELEMENTS // PICK_COST
-    tile(nest, elements, elements)
-    nest.batch = most(quotient(elements, nest.axes[0].tile * nest.axes[1].tile), 1)
-    return 1 + quotient(4 * PICK_COST, nest.axes[0].size) if whole_rows else PICK_COST
+    across, down = nest.axes[0], nest.axes[1]
+    whole_rows = across.steps[INDEX] == 0 and across.steps[SOURCE] & ~2 == 0 and across.size > 1
+    elements = cols = TASK_ELEMENTS if whole_rows else TASK_ELEMENTS // PICK_COST
+    if across.size < SHORT and not whole_rows and down.size > across.size:
+        swap(nest, 0, 1)  # the long loop goes inside, in stretches that stay in cache from row to row
+        cols = STRIDED_COLS
+    tile(nest, cols, elements)
+    nest.batch = most(quotient(elements, across.tile * down.tile), 1)
+    return 1 + quotient(4 * PICK_COST, across.size) if whole_rows else PICK_COST
+
+
+@compiled
+def has_few_entries(nest: Nest) -> bool:
+    """Whether the folded axis, the second, is long, and yet names only a small share of the places."""
+    return SHORT <= nest.axes[1].size < least(1 << 32, quotient(nest.origin.extent, SWEEP))
+
+
+@compiled
+def folds_inside(nest: Nest) -> bool:
+    """Whether the folded axis, the second, should be a block's columns and not its rows."""
+    kept, folded = nest.axes[0], nest.axes[1]
+    by_index = kept.steps[INDEX] != 0 and folded.steps[INDEX] != 0
+    outer = abs(kept.steps[INDEX]) if by_index else abs(kept.steps[TARGET])
+    inner = abs(folded.steps[INDEX]) if by_index else abs(nest.origin.operands[TARGET].jump)
+    if kept.size < SHORT and has_few_entries(nest):
+        return True
+    return kept.size == 1 or (inner < outer and folded.size >= least(kept.size, SHORT))
 
 
 @compiled
 def tile_in_order(nest: Nest, adds: int) -> None:
     """Tile a nest with its kept and folded axes first, so that one block holds all that meets in a place."""
     kept, folded = nest.axes[0], nest.axes[1]
-    by_index = kept.steps[INDEX] != 0 and folded.steps[INDEX] != 0
-    outer = abs(kept.steps[INDEX]) if by_index else abs(kept.steps[TARGET])
-    inner = abs(folded.steps[INDEX]) if by_index else abs(nest.origin.operands[TARGET].jump)
-    is_inner, length = kept.size == 1 or inner < outer, nest.origin.extent if adds else folded.size
+    is_inner, length = folds_inside(nest), nest.origin.extent if adds else folded.size
     # Strips across rows are as wide as leaves a few to share out, and sums that fit the second cache.
-    strip = least(
-        ceiling(kept.size, STRIPS * LANES) * LANES,
-        quotient(STRIP_SUMS, length) & -LANES if adds else kept.size,
-    )
+    cached = quotient(STRIP_SUMS if adds else 4 * STRIP_SUMS, least(nest.origin.extent, length)) & -LANES
+    strip = least(ceiling(kept.size, STRIPS * LANES) * LANES, cached)
+    if abs(kept.steps[TARGET]) > 2:
+        strip = least(strip, STRIDED_COLS)
     kept.tile = least(
         kept.size, most(quotient(BLOCK_SUMS, length), 1 if is_inner else most(strip, LANES >> 1))
     )
@@ -161,7 +183,7 @@ def suits_sorting(nest: Nest) -> bool:
         if k != 1 and nest.axes[k].steps[INDEX]:
             return False
     if kept.size == 1:
-        return nest.origin.extent > most(TASK_ELEMENTS, SWEEP * folded.size)
+        return nest.origin.extent > most(TASK_ELEMENTS, MOST_PLACES * folded.size)
     return kept.steps[TARGET] == 2 and kept.steps[SOURCE] == 2
 
 
@@ -189,7 +211,8 @@ def add_indexed(job: Call, nest: Nest, copy: int, check: int) -> int:
         folded.steps[INDEX],
     )
     sorts = suits_sorting(nest) and pack(groups)
-    verdict = need(job, INDEX_ADD if sorts else SCATTER_ADD, sorts and nest.axes[0].size == 1)
+    owned = has_few_entries(nest) and folds_inside(nest)
+    verdict = need(job, INDEX_ADD, nest.axes[0].size == 1) if sorts else need(job, SCATTER_ADD, owned)
     if verdict != ACCEPTED:
         return verdict
     if sorts:
@@ -235,7 +258,10 @@ def indexed(job: Call, args: Any, count: int) -> int:
 
     move, check, cost = job.kernel.main, job.kernel.second, PICK_COST
     lay_out(job, nest, axis, sizes)
-    if gathers or operation == INDEX_FILL:
+    # Threads that fill single elements would take cache lines from each other.
+    if gathers or (
+        operation == INDEX_FILL and nest.rank > 1 and abs(nest.origin.operands[TARGET].jump) > 2 * SHORT
+    ):
         cost = tile_freely(nest)
     else:
         bring(nest, 0, KEPT, SHORT)

@@ -8,7 +8,7 @@ from typing import Any
 
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, words_at
-from halfcat.jit.system import as_tuple, new_tuple, unbox
+from halfcat.jit.system import as_tuple, least, new_tuple, unbox
 from halfcat.math.native.call import (
     Call,
     as_builtin,
@@ -26,7 +26,7 @@ from halfcat.math.native.nest import TARGET, Nest, new_nest
 from halfcat.math.native.segments import sum_segments
 from halfcat.math.native.state import INTERSECT
 from halfcat.plan.build import new_axes, new_view
-from halfcat.plan.table import AXES
+from halfcat.plan.table import AXES, View
 from halfcat.plan.verdicts import ACCEPTED, MISFIT, NO_MEMORY, UNSEEN
 
 
@@ -58,6 +58,22 @@ def read_list(job: Call, nest: Nest, groups: Groups, slot: int, shape: Any, pair
 
 
 @compiled
+def new_integers(job: Call, view: View, rows: int, count: int) -> int:
+    """An int64 matrix, or with no rows a vector."""
+    sizes, rank = new_axes(), 2 if rows else 1
+    sizes[0] = rows
+    sizes[rank - 1] = count
+    return create(job, view, job.host.int64, rank, sizes, row_major(new_axes(), rank))
+
+
+@compiled
+def read_shape(groups: Groups, shape: Any) -> bool:
+    for d in range(least(groups.rank, least(shape.size, AXES))):
+        groups.sizes[d] = unbox(shape.items[d])
+    return groups.rank <= least(shape.size, AXES)
+
+
+@compiled
 def write_indices(groups: Groups, address: int) -> None:
     entries, starts, count, above = groups.entries, groups.starts, groups.count, 63
     for d in range(groups.rank):
@@ -74,8 +90,7 @@ def write_result(job: Call, nest: Nest, groups: Groups) -> int:
     if job.result == 0:
         return NO_MEMORY
     made, rank = as_tuple(job.result).items, job.views[1].rank
-    sizes[0], sizes[1] = groups.rank, groups.count
-    made[0] = create(job, indices, job.host.int64, 2, sizes, row_major(order, 2))
+    made[0] = new_integers(job, indices, groups.rank, groups.count)
     for d in range(rank):
         sizes[d] = job.views[1].sizes[d] if d else groups.count
     made[1] = create(job, values, job.element, rank, sizes, row_major(order, rank)) if made[0] else 0
@@ -102,11 +117,7 @@ def merge(job: Call, args: Any, count: int) -> int:
         verdict = read_list(job, nest, groups, slot, shape, words_at(address_of(args) + 16 * slot))
         if verdict != ACCEPTED:
             return verdict
-    if groups.rank > AXES:
-        return UNSEEN
-    for d in range(groups.rank):
-        groups.sizes[d] = unbox(shape.items[d])
-    verdict = read_number(job, TARGET, args[1]) if pack(groups) else UNSEEN
+    verdict = read_number(job, TARGET, args[1]) if read_shape(groups, shape) and pack(groups) else UNSEEN
     verdict = verdict if verdict else need(job, job.operation, nest.axes[0].size == 1)
     if verdict != ACCEPTED:
         return verdict

@@ -7,7 +7,7 @@ rows. An axis on which the target has step 0 is *folded*: many elements along it
 from ctypes import Structure, c_int64, c_uint8, sizeof
 
 from halfcat.cpu import state as copies
-from halfcat.cpu.choice import goes_without, kernel_at, move_key
+from halfcat.cpu.choice import goes_without, kernel_at, move_key, the_kernels
 from halfcat.cpu.state import POOLED_BYTES, RUNS, TRANSPOSE, Atomic
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to, words_at
@@ -222,6 +222,15 @@ def stage(nest: Nest, block: Block, room: int) -> None:
             move.target, move.target_row, move.target_col = copy, 2 * block.cols, 2
             call(nest.movers[slot], move)
             operand.at, operand.row, operand.col = copy, 2 * block.cols, 2
+
+
+@compiled
+def copy_strided(target: int, target_step: int, source: int, source_step: int, count: int) -> None:
+    move = new_copy()
+    move.rows, move.cols, move.width, move.stream = 1, count, 2, 0
+    move.source, move.source_row, move.source_col = source, 0, source_step
+    move.target, move.target_row, move.target_col = target, 0, target_step
+    call(the_kernels().addresses[0], move)
 
 
 @compiled

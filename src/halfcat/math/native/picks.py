@@ -8,18 +8,20 @@ from typing import Any
 
 from llvmlite import ir
 
-from halfcat.cpu.state import LANES
+from halfcat.cpu.state import CACHE_LINE, LANES
 from halfcat.cpu.vectors import Variable, any_lane, integers, lanewise, load, offset, repeated, splat, store
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
-from halfcat.jit.system import prefetch
+from halfcat.jit.system import least, prefetch
 from halfcat.math.native.lanes import HALF, spans, whole_spans
-from halfcat.math.native.nest import SHORT, TARGET, Block, as_block
+from halfcat.math.native.nest import SHORT, TARGET, Block, as_block, copy_strided
 from halfcat.plan.verdicts import ACCEPTED, MISFIT
 
 SOURCE, INDEX, SUMS = 1, 2, 3
 #: Rows ahead whose first cache line is asked for. Trades hiding the wait for memory against wasted loads.
 AHEAD = 16
+#: Places spread over more bytes than this are asked for ahead of time, STRETCH entries at once.
+CACHED_BYTES, STRETCH = 8 * 1024 * 1024, 32
 #: Elements that are checked and moved in one turn of a loop.
 UNROLLED = 8
 
@@ -56,6 +58,13 @@ def fill_row(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, count: i
     copies = repeated(builder, load(builder, source, HALF))
     for span in spans(builder, count):
         span.store(target, copies)
+
+
+@compiled
+def fetch_places(index: int, step: int, first: int, count: int, base: int, col: int, jump: int) -> None:
+    """Start loading the places of a stretch of a row's ``count`` entries. A bad index is harmless."""
+    for entry in range(first, least(first + STRETCH, count)):
+        prefetch(base + entry * col + index_at(index + entry * step, 0) * jump)
 
 
 def unrolled(act: Any, prepare: Any = None) -> Any:
@@ -115,28 +124,38 @@ def visitor(act: Any, head: Any = None, plain: int = SOURCE, indexed: int = TARG
 
     @compiled
     def visit(block: Block) -> int:
-        target, source, index, sums = (
-            block.operands[0],
-            block.operands[1],
-            block.operands[2],
-            block.operands[3],
-        )
-        extent, wrap, alpha, cols = block.extent, block.wrap, block.alpha, block.cols
-        stream, jumper = block.operands[plain], block.operands[indexed]
-        fast = cols if index.col == 8 and stream.col == 2 else 0
+        target, source, index = block.operands[TARGET], block.operands[SOURCE], block.operands[INDEX]
+        sums, stream, jumper = block.operands[SUMS], block.operands[plain], block.operands[indexed]
+        # In locals, since any store could be to the block for all that LLVM knows.
+        extent, wrap, alpha, cols, index_col = block.extent, block.wrap, block.alpha, block.cols, index.col
+        target_col, source_col, sums_col = target.col, source.col, sums.col
+        target_jump, source_jump, sums_jump = target.jump, source.jump, sums.jump
+        fast = index_col == 8 and stream.col == 2 and cols >= UNROLLED
+        far = cols > AHEAD and extent * least(abs(jumper.jump), CACHE_LINE) > CACHED_BYTES
         for row in range(block.rows):
             to, start = target.at + row * target.row, source.at + row * source.row
-            at, total = index.at + row * index.row, sums.at + row * sums.row
-            own, base = stream.at + row * stream.row, jumper.at + row * jumper.row
-            for col in range(start_row(fast, at, extent, own, base, jumper.col, jumper.jump, alpha), cols):
-                i = index_at(at + col * index.col, wrap)
-                if not is_below(i, extent):
-                    return MISFIT
-                into, out_of = (
-                    to + col * target.col + i * target.jump,
-                    start + col * source.col + i * source.jump,
-                )
-                action(into, out_of, total + col * sums.col + i * sums.jump, alpha)
+            at, total, first = index.at + row * index.row, sums.at + row * sums.row, 0
+            while first < cols:
+                end = least(first + STRETCH, cols) if far else cols
+                if far or fast:
+                    own, base = stream.at + row * stream.row, jumper.at + row * jumper.row
+                    if far:
+                        fetch_places(at, index_col, end, cols, base, jumper.col, jumper.jump)
+                    at_first, base = at + 8 * first, base + first * jumper.col
+                    count = end - first if fast else 0
+                    first += start_row(
+                        count, at_first, extent, own + 2 * first, base, jumper.col, jumper.jump, alpha
+                    )
+                for col in range(first, end):
+                    i = index_at(at + col * index_col, wrap)
+                    if not is_below(i, extent):
+                        return MISFIT
+                    into, out_of = (
+                        to + col * target_col + i * target_jump,
+                        start + col * source_col + i * source_jump,
+                    )
+                    action(into, out_of, total + col * sums_col + i * sums_jump, alpha)
+                first = end
         return ACCEPTED
 
     return visit
@@ -158,23 +177,32 @@ def move_unit() -> list[Any]:
     def move(address: int) -> int:
         block = as_block(address)
         target, source, index = block.operands[TARGET], block.operands[SOURCE], block.operands[INDEX]
-        if index.col != 0 or target.col != 2 or (source.col != 2 and source.col != 0):
+        contiguous = target.col == 2 and (source.col == 2 or source.col == 0)
+        if index.col != 0 or not (contiguous or block.cols >= LANES):
             return gather_each(block) if source.jump else scatter_each(block)
-        for row in range(block.rows):
-            i = index_at(index.at + row * index.row, block.wrap)
-            if not is_below(i, block.extent):
+        rows, cols, wrap, extent, picks, pick_step = (
+            block.rows,
+            block.cols,
+            block.wrap,
+            block.extent,
+            index.at,
+            index.row,
+        )
+        to, target_row, target_jump = target.at, target.row, target.jump
+        start, source_row, source_jump, source_col = source.at, source.row, source.jump, source.col
+        base, jump = (start, source_jump) if source_jump else (to, target_jump)
+        for row in range(rows):
+            i = index_at(picks + row * pick_step, wrap)
+            if not is_below(i, extent):
                 return MISFIT
-            if row + AHEAD < block.rows:
-                soon = index_at(index.at + (row + AHEAD) * index.row, block.wrap)
-                prefetch(source.at + soon * source.jump if source.jump else target.at + soon * target.jump)
-            to, start = (
-                target.at + row * target.row + i * target.jump,
-                source.at + row * source.row + i * source.jump,
-            )
-            if source.col:
-                copy_row(to, start, block.cols)
+            prefetch(base + index_at(picks + least(row + AHEAD, rows - 1) * pick_step, 0) * jump)
+            into, out_of = to + row * target_row + i * target_jump, start + row * source_row + i * source_jump
+            if not contiguous:
+                copy_strided(into, target.col, out_of, source_col, cols)
+            elif source_col:
+                copy_row(into, out_of, cols)
             else:
-                fill_row(to, start, block.cols)
+                fill_row(into, out_of, cols)
         return ACCEPTED
 
     @compiled

@@ -39,6 +39,7 @@ from halfcat.math.native.nest import (
     borrow,
     bring,
     choose_movers,
+    copy_strided,
     count_cells,
     locate,
     new_block,
@@ -50,7 +51,6 @@ from halfcat.math.native.nest import (
     stage,
     swap,
     tile,
-    unstage,
 )
 from halfcat.math.native.state import DOT, MEAN, SUM
 from halfcat.plan.build import new_axes
@@ -84,7 +84,7 @@ def write_results(plan: Plan, cell: Block, totals: int) -> None:
     count, step = (cell.rows, target.row) if plan.along else (cell.cols, target.col)
     call(plan.finish, target.at if step == 2 else room, count, plan.divisor, totals, plan.parts, plan.gap)
     if step != 2:
-        unstage(room, 1, count, 2, target.at, 0, step)
+        copy_strided(target.at, step, room, 2, count)
 
 
 @compiled

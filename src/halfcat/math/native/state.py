@@ -9,6 +9,7 @@ EQ, NE, LT, LE, GT, GE = range(9, 15)
 SUM, MEAN, AMIN, AMAX, DOT = range(15, 20)
 GATHER, PUT, PUT_ADD, SCATTER_ADD, SCATTER, INDEX_SELECT, INDEX_FILL, INDEX_ADD = range(20, 28)
 NONZERO, MERGE, INTERSECT = range(28, 31)
+CHECK, LOCATE, GROUP, MATCH = range(31, 35)  # these have no kernels
 
 
 def _set_of(*operations: int) -> int:

@@ -34,6 +34,21 @@ def clear_row(builder: ir.IRBuilder, totals: ir.Value, count: ir.Value) -> None:
         span.store(totals, splat(integers(8, LANES), UNTOUCHED))
 
 
+def settled(kind: int, builder: ir.IRBuilder, raw: ir.Value, totals: ir.Value) -> ir.Value:
+    bits = builder.bitcast(totals, integers(8, raw.type.count))
+    result = rounded(builder, builder.fadd(to_doubles(builder, raw, kind), totals), kind)
+    return builder.select(builder.icmp_signed("==", bits, splat(bits.type, UNTOUCHED)), raw, result)
+
+
+def row_settler(kind: int) -> Any:
+    @primitive
+    def settle_row(builder: ir.IRBuilder, target: ir.Value, totals: ir.Value, count: ir.Value) -> None:
+        for span in spans(builder, count):
+            span.store(target, settled(kind, builder, span.load(target), span.load(totals, DOUBLE)))
+
+    return settle_row
+
+
 def scatter_add_unit(kind: int) -> list[Any]:
     """A kernel for blocks that hold all of the folded axis. It sums in float64, and then rounds once."""
 
@@ -41,11 +56,6 @@ def scatter_add_unit(kind: int) -> list[Any]:
         builder: ir.IRBuilder, target: ir.Value, source: ir.Value, total: ir.Value, alpha: ir.Value
     ) -> None:
         add_term(builder, total, terms(kind, builder, load(builder, source, integers(2, 1)), alpha))
-
-    def settled(builder: ir.IRBuilder, raw: ir.Value, totals: ir.Value) -> ir.Value:
-        bits = builder.bitcast(totals, integers(8, raw.type.count))
-        result = rounded(builder, builder.fadd(to_doubles(builder, raw, kind), totals), kind)
-        return builder.select(builder.icmp_signed("==", bits, splat(bits.type, UNTOUCHED)), raw, result)
 
     def clear(
         builder: ir.IRBuilder, target: ir.Value, source: ir.Value, total: ir.Value, alpha: ir.Value
@@ -58,16 +68,11 @@ def scatter_add_unit(kind: int) -> list[Any]:
         store(
             builder,
             target,
-            settled(builder, load(builder, target, integers(2, 1)), load(builder, total, doubles(1))),
+            settled(kind, builder, load(builder, target, integers(2, 1)), load(builder, total, doubles(1))),
         )
         clear(builder, target, source, total, alpha)  # so that a repeated index adds nothing more
 
-    @primitive
-    def settle_row(builder: ir.IRBuilder, target: ir.Value, totals: ir.Value, count: ir.Value) -> None:
-        for span in spans(builder, count):
-            span.store(target, settled(builder, span.load(target), span.load(totals, DOUBLE)))
-
-    clear_each, settle_each = visitor(clear), visitor(settle)
+    clear_each, settle_each, settle_row = visitor(clear), visitor(settle), row_settler(kind)
     add_each = visitor(add, unrolled(add_term, partial(terms, kind)), SOURCE, SUMS)
 
     @compiled

@@ -1,0 +1,120 @@
+"""Compiled: the kernel of ``scatter_add`` for rows that have many more places than entries.
+
+The first entry at a place *owns* it, and takes over the terms of the later ones. So totals are kept for
+the entries, where they are rounded a vector at a time, and a place needs only the number of its owner.
+"""
+
+from ctypes import c_int64, c_uint16, c_uint32
+from typing import Any
+
+from llvmlite import ir
+
+from halfcat.cpu.vectors import load, store
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive
+from halfcat.jit.system import least, most, prefetch
+from halfcat.math.native.lanes import DOUBLE, spans
+from halfcat.math.native.nest import TARGET, Block, as_block, borrow, repay
+from halfcat.math.native.picks import INDEX, SOURCE, STRETCH, index_at, is_below
+from halfcat.math.native.totals import UNTOUCHED, add_term, row_settler, terms
+from halfcat.plan.verdicts import ACCEPTED, MISFIT, NO_MEMORY
+
+#: Entries whose halves are gathered, and then widened or settled together.
+BATCH = 256
+#: Up to this many places for each entry, a table of owners beats sorting the entries.
+MOST_PLACES = 32
+#: More places than this are asked for ahead of time.
+CACHED_PLACES = 256 * 1024
+
+halves_at, as_owners = pointer_to(c_uint16), pointer_to(c_uint32)
+new_halves, new_places = on_stack(c_uint16, BATCH), on_stack(c_int64, BATCH)
+
+
+@primitive
+def hand_over(builder: ir.IRBuilder, owner: ir.Value, own: ir.Value) -> None:
+    """Move a term to its owner's total, which may be itself."""
+    term = load(builder, own, DOUBLE)
+    store(builder, own, WORD(UNTOUCHED))
+    add_term(builder, owner, term)
+
+
+@compiled
+def merge_repeats(block: Block, index: int, totals: int, owners: Any) -> int:
+    count, step, wrap, extent, rising = block.cols, block.operands[INDEX].col, block.wrap, block.extent, 1
+    while rising < count and index_at(index + (rising - 1) * step, wrap) < index_at(
+        index + rising * step, wrap
+    ):
+        rising += 1
+    if rising == count:
+        return ACCEPTED
+    for entry in range(count - 1, -1, -1):
+        place = index_at(index + entry * step, wrap)
+        if not is_below(place, extent):
+            return MISFIT
+        if extent > CACHED_PLACES:
+            prefetch(address_of(owners) + 4 * index_at(index + most(entry - STRETCH, 0) * step, 0))
+        owners[place] = entry
+    for entry in range(count):
+        place = index_at(index + entry * step, wrap)
+        if not is_below(place, extent) or owners[place] >= count:
+            return MISFIT
+        if extent > CACHED_PLACES:
+            prefetch(address_of(owners) + 4 * index_at(index + least(entry + STRETCH, count - 1) * step, 0))
+        hand_over(totals + 8 * owners[place], totals + 8 * entry)
+    return ACCEPTED
+
+
+def owned_add_unit(kind: int) -> list[Any]:
+    """A kernel for blocks whose columns are the folded axis, and are fewer than 2^32."""
+    settle_row = row_settler(kind)
+
+    @primitive
+    def widen_row(builder: ir.IRBuilder, totals: Any, halves: Any, count: Any, alpha: Any) -> None:
+        for span in spans(builder, count):
+            span.store(totals, terms(kind, builder, span.load(halves), alpha))
+
+    @compiled
+    def add_row(block: Block, target: int, source: int, index: int, totals: int) -> int:
+        count, halves, places = block.cols, new_halves(), new_places()
+        source_step, index_step = block.operands[SOURCE].col, block.operands[INDEX].col
+        wrap, extent, jump = block.wrap, block.extent, block.operands[TARGET].jump
+        if source_step == 2:
+            widen_row(totals, source, count, block.alpha)
+        for first in range(0, 0 if source_step == 2 else count, BATCH):
+            for i in range(least(BATCH, count - first)):
+                halves[i] = halves_at(source + (first + i) * source_step)[0]
+            widen_row(totals + 8 * first, halves, least(BATCH, count - first), block.alpha)
+        if merge_repeats(block, index, totals, as_owners(totals + 8 * count)):
+            return MISFIT
+        for first in range(0, count, BATCH):
+            size = least(BATCH, count - first)
+            for i in range(size):
+                place = index_at(index + (first + i) * index_step, wrap)
+                if not is_below(place, extent):
+                    return MISFIT
+                if extent > CACHED_PLACES:
+                    prefetch(
+                        target
+                        + jump * index_at(index + least(first + i + STRETCH, count - 1) * index_step, 0)
+                    )
+                places[i] = target + place * jump
+                halves[i] = halves_at(places[i])[0]
+            settle_row(halves, totals + 8 * first, size)
+            for i in range(size - 1, -1, -1):  # the owner comes first, and so is written last
+                halves_at(places[i])[0] = halves[i]
+        return ACCEPTED
+
+    @compiled
+    def kernel(address: int) -> int:
+        block = as_block(address)
+        target, source, index = block.operands[TARGET], block.operands[SOURCE], block.operands[INDEX]
+        nbytes = 8 * block.cols + 4 * block.extent
+        totals = borrow(nbytes)
+        verdict = ACCEPTED if totals else NO_MEMORY
+        for row in range(block.rows if totals else 0):
+            to, start = target.at + row * target.row, source.at + row * source.row
+            verdict |= add_row(block, to, start, index.at + row * index.row, totals)
+        repay(totals, nbytes)
+        return verdict
+
+    return [kernel]
