@@ -33,6 +33,7 @@ from halfcat.math.native.lanes import (
     whole_spans,
 )
 from halfcat.math.native.nest import as_block
+from halfcat.plan.table import FLOAT16
 
 
 def _rest(builder: ir.IRBuilder, size: ir.Value, divisor: ir.Value) -> ir.Value:
@@ -128,13 +129,13 @@ def _vectors_of(builder: ir.IRBuilder, row: ir.Value, step: ir.Value) -> ir.Valu
     return builder.select(builder.icmp_signed("==", step, WORD(0)), builder.ptrtoint(copies, WORD), row)
 
 
-def formula_unit(operation: int, wide_input: int, kind: int) -> list[Any]:
+def formula_unit(operation: int, variant: int, kind: int) -> list[Any]:
     """A kernel for blocks whose target rows are contiguous and whose inputs have a column step of 2 or 0.
 
-    If ``wide_input`` is 1 or 2, that input is the block's ``scalar``.
+    The input that ``variant`` names as a float64 number is the block's ``scalar``.
     """
     arity = {state.COPY: 1, state.CLAMP: 3}.get(operation, 2)
-    scaled = operation == state.ADD_SCALED
+    scaled, (shortcut, wide_input) = operation == state.ADD_SCALED, divmod(variant, state.SHORTCUT)
 
     def evaluate(builder: ir.IRBuilder, raws: list[ir.Value], scalar: ir.Value, alpha: ir.Value) -> ir.Value:
         def computed() -> ir.Value:
@@ -145,14 +146,22 @@ def formula_unit(operation: int, wide_input: int, kind: int) -> list[Any]:
 
         if operation in SELECTIONS:
             return SELECTIONS[operation](builder, kind, *raws)
+        if scaled and shortcut:
+            a, b = (widen(builder, raw, kind) for raw in raws)
+            return rounded(builder, lanewise(builder, "fma", b, builder.fptrunc(alpha, b.type), a), kind)
         if not wide_input or operation > state.DIV:
             return computed()
         x = widen(builder, raws[2 - wide_input], kind)
-        estimate, doubtful = estimates.with_number(builder, operation, x, scalar, first=wide_input == 1)
+        if shortcut:
+            estimate = estimates.product(builder, x, scalar)
+            doubtful = (
+                ir.IntType(1)(0) if kind == FLOAT16 else estimates.has_tiny(builder, raws[2 - wide_input])
+            )
+        else:
+            estimate, doubtful = estimates.with_number(builder, operation, x, scalar, first=wide_input == 1)
+            doubtful = builder.or_(doubtful, estimates.near_tie(builder, estimate, kind))
         result = Variable(builder, rounded(builder, estimate, kind))
-        with builder.if_then(
-            builder.or_(doubtful, estimates.near_tie(builder, estimate, kind)), likely=False
-        ):
+        with builder.if_then(doubtful, likely=False):
             result.set(computed())
         return result.get()
 

@@ -102,13 +102,16 @@ def read_ahead(builder: ir.IRBuilder, address: ir.Value) -> None:
     emit_prefetch(builder, builder.add(address, WORD(READ_AHEAD)))
 
 
+def first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> ir.Value:
+    bits = builder.trunc(builder.sub(builder.shl(WORD(1), count), WORD(1)), ir.IntType(lanes))
+    return builder.bitcast(bits, ir.VectorType(ir.IntType(1), lanes))
+
+
 def ragged_end(builder: ir.IRBuilder, count: ir.Value, lanes: int = LANES) -> Iterator[Span]:
     """The body of a ``for`` over this is written once, and runs if ``count`` leaves a part of a vector."""
     left = builder.and_(count, WORD(lanes - 1))
     with builder.if_then(builder.icmp_unsigned("!=", left, WORD(0))):
-        bits = builder.trunc(builder.sub(builder.shl(WORD(1), left), WORD(1)), ir.IntType(lanes))
-        mask = builder.bitcast(bits, ir.VectorType(ir.IntType(1), lanes))
-        yield Span(builder, builder.sub(count, left), mask, lanes)
+        yield Span(builder, builder.sub(count, left), first_lanes(builder, left, lanes), lanes)
 
 
 def whole_spans(builder: ir.IRBuilder, count: ir.Value, lanes: int = LANES) -> Iterator[Span]:

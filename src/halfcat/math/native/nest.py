@@ -149,7 +149,8 @@ def bring(nest: Nest, place: int, which: int, enough: int) -> None:
     if best < 0:
         best = append(nest, 1)
         nest.axes[best].steps[TARGET] = 0 if which == FOLDED else nest.width
-    swap(nest, place, best)
+    for k in range(best, place, -1):  # the others keep their order
+        swap(nest, k - 1, k)
 
 
 @compiled
@@ -225,7 +226,7 @@ def stage(nest: Nest, block: Block, room: int) -> None:
 
 
 @compiled
-def copy_strided(target: int, target_step: int, source: int, source_step: int, count: int) -> None:
+def copy_strided(target: int, source: int, count: int, target_step: int, source_step: int) -> None:
     move = new_copy()
     move.rows, move.cols, move.width, move.stream = 1, count, 2, 0
     move.source, move.source_row, move.source_col = source, 0, source_step

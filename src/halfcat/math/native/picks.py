@@ -13,13 +13,15 @@ from halfcat.cpu.vectors import Variable, any_lane, integers, lanewise, load, of
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
 from halfcat.jit.system import least, prefetch
-from halfcat.math.native.lanes import HALF, spans, whole_spans
+from halfcat.math.native.lanes import HALF, Span, first_lanes, spans, whole_spans
 from halfcat.math.native.nest import SHORT, TARGET, Block, as_block, copy_strided
 from halfcat.plan.verdicts import ACCEPTED, MISFIT
 
 SOURCE, INDEX, SUMS = 1, 2, 3
 #: Rows ahead whose first cache line is asked for. Trades hiding the wait for memory against wasted loads.
 AHEAD = 16
+#: Rows that lie within this many bytes are not asked for.
+NEAR_BYTES = 256 * 1024
 #: Places spread over more bytes than this are asked for ahead of time, STRETCH entries at once.
 CACHED_BYTES, STRETCH = 8 * 1024 * 1024, 32
 #: Elements that are checked and moved in one turn of a loop.
@@ -45,16 +47,19 @@ def any_outside(builder: ir.IRBuilder, row: Any, count: Any, extent: Any, wrap: 
 
 
 @primitive
-def copy_row(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, count: ir.Value) -> None:
-    with builder.if_else(builder.icmp_signed("<=", count, WORD(SHORT))) as branches:
-        for branch, lanes in zip(branches, (SHORT, LANES), strict=True):
-            with branch:
-                for span in spans(builder, count, lanes):
-                    span.store(target, span.load(source))
+def copy_row(builder: ir.IRBuilder, target: Any, source: Any, count: Any, *steps: Any) -> None:
+    for span in spans(builder, count):
+        span.store(target, span.load(source))
 
 
 @primitive
-def fill_row(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, count: ir.Value) -> None:
+def _copy_short(builder: ir.IRBuilder, target: Any, source: Any, count: Any, *steps: Any) -> None:
+    span = Span(builder, WORD(0), first_lanes(builder, count, SHORT), SHORT)
+    span.store(target, span.load(source))
+
+
+@primitive
+def _fill_row(builder: ir.IRBuilder, target: Any, source: Any, count: Any, *steps: Any) -> None:
     copies = repeated(builder, load(builder, source, HALF))
     for span in spans(builder, count):
         span.store(target, copies)
@@ -161,6 +166,37 @@ def visitor(act: Any, head: Any = None, plain: int = SOURCE, indexed: int = TARG
     return visit
 
 
+def row_visitor(act: Any) -> Any:
+    """A function that runs ``act(target, source, count, target step, source step)`` on each indexed row."""
+
+    @compiled
+    def visit(block: Block) -> int:
+        target, source, index = block.operands[TARGET], block.operands[SOURCE], block.operands[INDEX]
+        rows, cols, wrap, extent, picks, step = (
+            block.rows,
+            block.cols,
+            block.wrap,
+            block.extent,
+            index.at,
+            index.row,
+        )
+        to, target_row, target_col, target_jump = target.at, target.row, target.col, target.jump
+        start, source_row, source_col, source_jump = source.at, source.row, source.col, source.jump
+        base, jump = (start, source_jump) if source_jump else (to, target_jump)
+        fetched = rows - AHEAD if step and extent * abs(jump) > NEAR_BYTES else 0
+        for row in range(rows):
+            i = index_at(picks + row * step, wrap)
+            if not is_below(i, extent):
+                return MISFIT
+            if row < fetched:
+                prefetch(base + index_at(picks + (row + AHEAD) * step, 0) * jump)
+            into, out_of = to + row * target_row + i * target_jump, start + row * source_row + i * source_jump
+            act(into, out_of, cols, target_col, source_col)
+        return ACCEPTED
+
+    return visit
+
+
 def _move(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, *unused: ir.Value) -> None:
     store(builder, target, load(builder, source, HALF))
 
@@ -172,6 +208,9 @@ def move_unit() -> list[Any]:
     )
     scatter_each = visitor(_move, unrolled(_move))
     check_each = visitor(lambda *_: None)
+    short_rows, long_rows, filled_rows, strided_rows = map(
+        row_visitor, (_copy_short, copy_row, _fill_row, copy_strided)
+    )
 
     @compiled
     def move(address: int) -> int:
@@ -180,30 +219,11 @@ def move_unit() -> list[Any]:
         contiguous = target.col == 2 and (source.col == 2 or source.col == 0)
         if index.col != 0 or not (contiguous or block.cols >= LANES):
             return gather_each(block) if source.jump else scatter_each(block)
-        rows, cols, wrap, extent, picks, pick_step = (
-            block.rows,
-            block.cols,
-            block.wrap,
-            block.extent,
-            index.at,
-            index.row,
-        )
-        to, target_row, target_jump = target.at, target.row, target.jump
-        start, source_row, source_jump, source_col = source.at, source.row, source.jump, source.col
-        base, jump = (start, source_jump) if source_jump else (to, target_jump)
-        for row in range(rows):
-            i = index_at(picks + row * pick_step, wrap)
-            if not is_below(i, extent):
-                return MISFIT
-            prefetch(base + index_at(picks + least(row + AHEAD, rows - 1) * pick_step, 0) * jump)
-            into, out_of = to + row * target_row + i * target_jump, start + row * source_row + i * source_jump
-            if not contiguous:
-                copy_strided(into, target.col, out_of, source_col, cols)
-            elif source_col:
-                copy_row(into, out_of, cols)
-            else:
-                fill_row(into, out_of, cols)
-        return ACCEPTED
+        if not contiguous:
+            return strided_rows(block)
+        if source.col == 0:
+            return filled_rows(block)
+        return short_rows(block) if block.cols <= SHORT else long_rows(block)
 
     @compiled
     def check(address: int) -> int:

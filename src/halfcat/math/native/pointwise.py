@@ -21,6 +21,7 @@ from halfcat.math.native.call import (
     read_halves,
     read_number,
 )
+from halfcat.math.native.estimates import has_shortcut
 from halfcat.math.native.nest import (
     EVERY,
     OPERANDS,
@@ -37,7 +38,7 @@ from halfcat.math.native.nest import (
     swap,
     tile,
 )
-from halfcat.math.native.state import ADD_SCALED, CLAMP, EQ, SLOW
+from halfcat.math.native.state import ADD_SCALED, CLAMP, EQ, SHORTCUT, SLOW
 from halfcat.plan.build import new_axes
 from halfcat.plan.table import WIDTH_MASK
 from halfcat.plan.verdicts import ACCEPTED, ELEMENT, MISFIT, OVERLAP
@@ -48,6 +49,8 @@ CROSSED_COLS = 128
 NARROW = 16
 #: How many additions an element costs when it is staged, divided or widened to float64.
 SLOW_COST = 4
+#: Elements that repay the search for a shortcut, and its kernel.
+SHORTCUT_ELEMENTS = 4096
 
 
 @compiled
@@ -124,7 +127,7 @@ def pointwise(job: Call, args: Any, count: int) -> int:
     if job.operation == ADD_SCALED and job.views[3].element != NUMBER:
         return ELEMENT
     nest, sizes, order, operation = new_nest(), new_axes(), new_axes(), job.operation
-    rank = wide_input = 0
+    rank, wide_input, elements = 0, 0, 1.0
     for slot in range(1, count + 1):
         rank = most(rank, job.views[slot].rank)
     for d in range(rank):
@@ -139,7 +142,12 @@ def pointwise(job: Call, args: Any, count: int) -> int:
         in_arithmetic = view.element == NUMBER and operation <= ADD_SCALED and slot <= 2
         if in_arithmetic and double_bits(job.halves[slot], job.kind) != job.numbers[slot]:
             wide_input = slot
-    verdict = need(job, operation, wide_input)
+    for d in range(rank):
+        elements *= sizes[d]
+    has_number = wide_input == 0 if operation == ADD_SCALED else wide_input != 0
+    number = job.numbers[wide_input if wide_input else 3]
+    shortcut = has_number and elements >= SHORTCUT_ELEMENTS and has_shortcut(operation, number, job.kind)
+    verdict = need(job, operation, wide_input + SHORTCUT * shortcut)
     if verdict != ACCEPTED:
         return verdict
 
@@ -157,7 +165,9 @@ def pointwise(job: Call, args: Any, count: int) -> int:
     bind(nest, TARGET, job.views[TARGET])
     nest.width = element & WIDTH_MASK
     nest.origin.scalar, nest.origin.alpha = job.numbers[wide_input], job.numbers[3]
-    return run_formula(nest, job.kernel.main, SLOW_COST if wide_input or is_in(operation, SLOW) else 1)
+    return run_formula(
+        nest, job.kernel.main, SLOW_COST if (wide_input or is_in(operation, SLOW)) and not shortcut else 1
+    )
 
 
 def pointwise_unit() -> list[Any]:

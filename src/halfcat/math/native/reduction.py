@@ -84,7 +84,7 @@ def write_results(plan: Plan, cell: Block, totals: int) -> None:
     count, step = (cell.rows, target.row) if plan.along else (cell.cols, target.col)
     call(plan.finish, target.at if step == 2 else room, count, plan.divisor, totals, plan.parts, plan.gap)
     if step != 2:
-        copy_strided(target.at, step, room, 2, count)
+        copy_strided(target.at, room, count, step, 2)
 
 
 @compiled
@@ -111,13 +111,19 @@ def fold_task(address: int, task: int) -> int:
 
 
 @compiled
+def is_nearer(step: int, other: int) -> bool:
+    """Whether one step keeps closer in memory than another. One that stays in place counts as far."""
+    return other == 0 or 0 < abs(step) < abs(other)
+
+
+@compiled
 def fold(job: Call, nest: Nest, inputs: int, divisor: int) -> int:
     plan = new_plan()
     simplify(nest, 1)
     bring(nest, 0, KEPT, SHORT)
     bring(nest, 1, FOLDED, SHORT)
     kept, folded = nest.axes[0], nest.axes[1]
-    along = kept.size == 1 or (folded.size >= SHORT and 0 < abs(folded.steps[1]) <= abs(kept.steps[1]))
+    along = kept.size == 1 or (folded.size >= SHORT and not is_nearer(kept.steps[1], folded.steps[1]))
     if along:
         swap(nest, 0, 1)
         kept = nest.axes[1]

@@ -30,7 +30,9 @@ def is_in(operation: int, operations: int) -> bool:
 
 #: A kernel's slot in the table is ``(operation * VARIANTS + variant) * HALF_KINDS + kind - FLOAT16``.
 #: A builtin asks for it to be loaded with the verdict ``~slot``, and for a copy kernel as a join does.
-VARIANTS, HALF_KINDS = 3, 2
+VARIANTS, HALF_KINDS = 6, 2
+#: The variant of a formula is which input is a float64 number (1, 2 or none), plus this for a shortcut.
+SHORTCUT = 3
 SLOTS = (INTERSECT + 1) * VARIANTS * HALF_KINDS
 
 #: The bits of a float64 below its 13 leading ones, which are two more than a half has. Rounding them away
