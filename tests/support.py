@@ -1,6 +1,8 @@
 """Random arrays of any layout in either host, and one comparison with the host's own answer."""
 
+import ctypes
 import math
+import mmap
 import os
 import subprocess
 import sys
@@ -12,10 +14,16 @@ import torch
 
 CASTABLE = ["uint8", "float16", "bfloat16", "float32"]
 DTYPES = [*CASTABLE, "float16", "bool", "float8_e4m3fn", "int16", "int32", "int64", "float64", "complex128"]
+#: HALFCAT_TEST_SEEDS makes the random tests longer. The slower ones take every eighth seed.
+SEEDS = range(int(os.environ.get("HALFCAT_TEST_SEEDS", "8")))
+FEW_SEEDS = SEEDS[::8]
+
+_protect = ctypes.CDLL(None).mprotect
+_protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class NumPy:
-    name = "numpy"
+    name, library = "numpy", np
     cat, stack, dtype, permute, broadcast = map(
         staticmethod, (np.concatenate, np.stack, np.dtype, np.transpose, np.broadcast_to)
     )
@@ -35,7 +43,7 @@ class NumPy:
 
 
 class Torch:
-    name = "torch"
+    name, library = "torch", torch
     cat, stack, permute, broadcast = map(
         staticmethod, (torch.cat, torch.stack, torch.permute, torch.broadcast_to)
     )
@@ -126,6 +134,22 @@ def laid_out(rng, host, shape, dtype, layout):
         view = view[(*before, slice(margin, margin + (size * abs(step) if step else 1)))]
         view = view[(*before, slice(None, None, step or 1))]
     return host.broadcast(view, tuple(shape)) if 0 in steps else view, base
+
+
+def fenced(rng, x):
+    """A copy of ``x``, with its strides, whose first or last byte touches a page that nobody may use."""
+    if isinstance(x, torch.Tensor):
+        span = 1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        raw = fenced(rng, x.as_strided((span,), (1,)).view(torch.uint8).numpy())
+        return torch.frombuffer(raw, dtype=x.dtype).as_strided(x.shape, x.stride())
+    low, high = np.lib.array_utils.byte_bounds(x)
+    room = -(-(high - low) // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
+    for page in (0, mmap.PAGESIZE + room):
+        assert _protect(memory.ctypes.data + page, mmap.PAGESIZE, 0) == 0
+    start = mmap.PAGESIZE + rng.choice([0, room - (high - low)])
+    ctypes.memmove(memory.ctypes.data + int(start), low, high - low)
+    return np.ndarray(x.shape, x.dtype, memory, start + x.ctypes.data - low, x.strides)
 
 
 def draw_shape(rng, rank, elements):

@@ -43,12 +43,11 @@ def test_a_wrong_result_stops_the_run():
 
 
 @pytest.mark.parametrize(
-    "suite", ["joins", "cuts", "gradients", "preallocated", "padding", "sweep", "growth"]
+    "suite", ["joins", "cuts", "gradients", "preallocated", "padding", "growth", "math", "sparse"]
 )
 def test_the_suites_agree_with_their_peers_on_fresh_shapes(suite):
-    cases = list(
-        islice(import_module(f"halfcat.bench.suites.{suite}").cases(Settings(quick=True, seed=1)), 4)
-    )
+    drawn = import_module(f"halfcat.bench.suites.{suite}").cases(Settings(quick=True, seed=1))
+    cases = list(islice(drawn, 27 if suite == "math" else 4))
     assert cases
     for contest in (contest for case in cases for contest in case.contests):
         assert all(contest.agree(contest.ours(), peer()) for peer in contest.peers.values())

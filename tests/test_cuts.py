@@ -21,6 +21,15 @@ def test_sizes_are_torchs(host, extent):
     assert [piece.tolist() for piece in hc.unstack(x)] == list(range(extent))
 
 
+def test_out_is_checked_piece_by_piece(host, any_path):
+    x = host.array(np.arange(12).reshape(2, 6))
+    for sizes, widths in (([2, 4], [4, 2]), ([6, 0], [0, 6]), ([3, 3], [3, 0, 3])):
+        out = [host.array(np.ones((2, width))) for width in widths]
+        with pytest.raises(hc.ShapeError):
+            hc.split(x, sizes, 1, out=out)
+        assert all((piece == 1).all() for piece in out)
+
+
 def test_sizes_may_be_arrays(host):
     x = host.array(np.arange(6))
     for sizes in (np.array([2, 4]), torch.tensor([2, 4]), (np.int8(2), 4), iter([2, 4])):

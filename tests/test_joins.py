@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import CASTABLE, Torch, as_numpy, assert_same, dense
+from support import Torch, as_numpy, assert_same, dense
 
 import halfcat as hc
 from halfcat.hosts.torch.host import TORCH
@@ -85,39 +85,6 @@ def test_one_tensor_is_not_a_list_of_inputs():
     with pytest.raises(TypeError, match="sequence of arrays or tensors, not a Tensor"):
         hc.cat(torch.ones(2, 2))
     assert hc.cat(np.ones((2, 3))).shape == (6,)
-
-
-def test_each_host_rounds_a_double_its_own_way(host):
-    got = hc.cat([host.array([1 + 2**-11 + 2**-30], "float64")], dtype=host.dtype("float16"))
-    assert got.tolist() == [1.0 if host.name == "torch" else 1 + 2**-10]
-
-
-@pytest.mark.filterwarnings("ignore:.*encountered in cast")
-@pytest.mark.parametrize("target", CASTABLE[1:])
-@pytest.mark.parametrize("source", CASTABLE)
-def test_every_value_casts_as_the_host_casts_it(host, source, target):
-    """Every 16-bit pattern; for float32, each with the low halves that decide a rounding."""
-    bits = np.arange(1 << 16, dtype=np.uint16)
-    if source == "float32":
-        lows = np.array([0, 1, 0xFFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xEFFF, 0xF000, 0xFFFF])
-        bits = (bits.astype(np.uint32)[:, None] << 16 | lows.astype(np.uint32)).reshape(-1)
-    x = host.from_bytes(bits.view(np.uint8), source)
-    assert "kernels join" in hc.explain([x], dtype=host.dtype(target))
-    assert_same(hc.cat([x], dtype=host.dtype(target)), host.cast(x, target), any_nan=host.name == "torch")
-
-
-def test_numpy_error_state_applies_to_casts():
-    with pytest.warns(RuntimeWarning, match="overflow encountered in cast"):
-        assert hc.cat([np.array([2049, 2051, 65520], "float32")], dtype="float16").tolist() == [
-            2048,
-            2052,
-            np.inf,
-        ]
-    with np.errstate(all="raise"):
-        for value, word in ((1e5, "overflow"), (1e-9, "underflow")):
-            with pytest.raises(FloatingPointError, match=word):
-                hc.cat([np.full(100, value, "float32")], dtype=np.float16)
-        hc.cat([np.array([0, 2**-24, 65519, np.inf, np.nan] * 20, "float32")], dtype=np.float16)
 
 
 def test_unusual_numpy_memory(tmp_path):

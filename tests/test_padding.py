@@ -59,6 +59,16 @@ def test_random_batches(host, seed, padded_on_kernels):
         assert_same(as_numpy(out), expected, any_nan=source != target)
 
 
+def test_a_repeated_call_is_still_promoted_and_checked(host, any_path):
+    narrow, wide = host.array([1], "uint8"), host.array([2, 300], "int64")
+    for _ in range(2):
+        assert hc.pad_stack([narrow, narrow[:0]], fill=7).tolist() == [[1], [7]]
+        assert hc.pad_stack([narrow, wide], fill=7).tolist() == [[1, 7], [2, 300]]
+        assert hc.pad_stack([narrow, wide], fill=-1).tolist() == [[1, -1], [2, 300]]
+        with pytest.raises(ValueError, match="cannot hold"):
+            hc.pad_stack([narrow], fill=-1)
+
+
 def test_left_padding_with_an_empty_input(host, any_path):
     got, sizes = pad_stack([host.array(x) for x in ([4, 5, 6], [7], [])], side="left", return_sizes=True)
     assert got.tolist() == [[4, 5, 6], [0, 0, 7], [0, 0, 0]]

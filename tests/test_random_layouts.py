@@ -1,15 +1,13 @@
-"""Seeded differential tests against the hosts. HALFCAT_TEST_SEEDS makes them longer."""
-
-import os
+"""Seeded differential tests against the hosts."""
 
 import numpy as np
 import pytest
-from support import CASTABLE, DTYPES, as_numpy, assert_same, draw_layout, draw_shape, laid_out
+from support import CASTABLE, DTYPES, SEEDS, as_numpy, assert_same, dense, draw_layout, draw_shape, laid_out
 
 import halfcat as hc
 
 pytestmark = [
-    pytest.mark.parametrize("seed", range(int(os.environ.get("HALFCAT_TEST_SEEDS", "8")))),
+    pytest.mark.parametrize("seed", SEEDS),
     pytest.mark.usefixtures("kernels_only"),
     pytest.mark.filterwarnings("ignore:.*encountered in cast"),
 ]
@@ -56,6 +54,27 @@ def test_casts_match_the_host(host, seed):
         expected = theirs([host.cast(x, target) for x in inputs], dim)
         assert got.dtype == expected.dtype
         assert_same(as_numpy(got), as_numpy(expected), any_nan=host.name == "torch")
+
+
+def test_wide_casts_match_the_host(host, seed):
+    rng = np.random.default_rng([5, seed])
+    for _ in range(DRAWS):
+        source, target = rng.choice(
+            [("float64", "float16"), ("float16", "float64"), ("int32", "int64")]
+        ).tolist()
+        inputs, dim, stack = draw_join(rng, host, [source])
+        ours, theirs = joins(host, stack)
+        got, expected = ours(inputs, dim, dtype=host.dtype(target)), host.cast(theirs(inputs, dim), target)
+        assert_same(as_numpy(got), as_numpy(expected), any_nan=host.name == "torch")
+
+
+def test_flattened_joins_match_the_host(host, seed):
+    rng = np.random.default_rng([6, seed])
+    for _ in range(DRAWS):
+        shapes = [draw_shape(rng, int(rng.integers(5)), 5000) for _ in range(rng.integers(1, 9))]
+        dtype = str(rng.choice(DTYPES))
+        inputs = [dense(rng, host, shape, dtype) for shape in [*shapes, (0, 3)]]
+        assert_same(hc.cat(inputs, None), host.cat([x.reshape(-1) for x in inputs]))
 
 
 def twin_outs(rng, host, shape, dtype):

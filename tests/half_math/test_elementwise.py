@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import NumPy, Torch, as_numpy, assert_same, dense, draw_shape, run_python, strides_of
+from support import FEW_SEEDS, NumPy, Torch, as_numpy, assert_same, dense, draw_shape, run_python, strides_of
 
 import halfcat as hc
 
@@ -106,8 +106,9 @@ def test_remainder_gives_zero_the_sign_of_the_divisor(host):
     )
 
 
-def test_random_layouts_and_broadcasts(host, half):
-    rng = np.random.default_rng(1)
+@pytest.mark.parametrize("seed", FEW_SEEDS)
+def test_random_layouts_and_broadcasts(host, half, seed):
+    rng = np.random.default_rng([1, seed])
     for trial in range(150):
         shape = draw_shape(rng, int(rng.integers(1, 6)), 300_000 if trial % 25 == 0 else 2000)
         other = [size if rng.random() < 0.8 else 1 for size in shape][rng.integers(0, len(shape)) :]

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import as_numpy, assert_same, draw_shape
+from support import FEW_SEEDS, as_numpy, assert_same, draw_shape
 
 import halfcat as hc
 
@@ -42,8 +42,9 @@ def draw_call(rng, host, half, name, elements):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_random_layouts(name, host, half):
-    rng, function = np.random.default_rng(5), getattr(hc.math, name)
+@pytest.mark.parametrize("seed", FEW_SEEDS)
+def test_random_layouts(name, host, half, seed):
+    rng, function = np.random.default_rng([5, seed]), getattr(hc.math, name)
     for trial in range(60):
         args = draw_call(rng, host, half, name, 150_000 if trial % 20 == 0 else 1500)
         keywords = {"alpha": -0.75} if name == "index_add" and trial % 2 else {}
@@ -78,6 +79,23 @@ def test_put(host, half, size, accumulate):
         assert_rounded(hc.math.put(x, index, source, accumulate), expected, half)
         assert hc.math.put(x, index, source, accumulate, out=x) is x
         assert_rounded(x, expected, half)
+
+
+@pytest.mark.parametrize("order", ["rising", "shuffled", "repeated"])
+def test_few_entries_among_many_places(host, half, order):
+    """Entries that share a place are summed before it is rounded, also across the kernel's batches."""
+    rng = np.random.default_rng(12)
+    for rows, places, count in ((1, 20_000, 1000), (3, 9000, 700), (1, 600_000, 40_000)):
+        index = np.sort([rng.choice(places, count, replace=False) for _ in range(rows)])
+        index = {"rising": index, "shuffled": rng.permuted(index, axis=1)}.get(
+            order, index[:, ::-1] % 97 * 11
+        )
+        x, terms = (rng.normal(size=(rows, 2 * size)).astype(half) for size in (places // 2, count))
+        expected = exact(x)
+        np.add.at(expected, (np.arange(rows)[:, None], index), exact(terms[:, ::2]))
+        x, index, terms = in_host(host, x), host.array(index, "int64"), in_host(host, terms)[:, ::2]
+        assert_rounded(hc.math.scatter_add(x, 1, index, terms), expected, half)
+        assert_rounded(hc.math.scatter_add(x, 1, index, terms, out=x), expected, half)
 
 
 def test_values_that_only_move_or_stay_keep_their_bits(host, half):

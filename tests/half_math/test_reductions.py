@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import NumPy, assert_same, draw_shape
+from support import FEW_SEEDS, NumPy, assert_same, draw_shape
 
 import halfcat as hc
 
@@ -67,8 +67,9 @@ def test_nan_wins_wherever_it_is(name, host, half):
             assert np.isnan(exact(getattr(hc.math, name)(host.array(values, half))))
 
 
-def test_random_layouts_and_dims(host, half):
-    rng = np.random.default_rng(3)
+@pytest.mark.parametrize("seed", FEW_SEEDS)
+def test_random_layouts_and_dims(host, half, seed):
+    rng = np.random.default_rng([3, seed])
     for trial in range(240):
         shape = draw_shape(rng, int(rng.integers(1, 6)), 700_000 if trial % 15 == 0 else 3000)
         x, name = spread_out(rng, host, small_integers(rng, shape), half), NAMES[trial % 4]

@@ -1,23 +1,22 @@
-"""Stray accesses, sizes past 32 bits, concurrent calls, and the benchmark's own checks."""
+"""Stray accesses, sizes past 32 bits, and an index that changes under a call."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from importlib import import_module
-from itertools import islice
+from contextlib import suppress
 
 import numpy as np
 import pytest
-from support import NumPy, assert_same, draw_shape
-from test_bounds import fenced
+from support import FEW_SEEDS, NumPy, assert_same, draw_shape, fenced
 
 import halfcat as hc
-from halfcat.bench.measure import Settings
 
 from .reference import small_integers, strided
 
 
-def test_no_access_outside_the_arrays(math_kernels):
+@pytest.mark.parametrize("seed", FEW_SEEDS)
+def test_no_access_outside_the_arrays(math_kernels, seed):
     """Each array touches a page that nobody may use, so a stray access kills the process."""
-    rng, m = np.random.default_rng(10), hc.math
+    rng, m = np.random.default_rng([10, seed]), hc.math
 
     def draw(values, dtype="float16"):
         return fenced(rng, strided(rng, NumPy, values, dtype, writable=True))
@@ -50,21 +49,24 @@ def test_counts_past_32_bits(math_kernels):
     assert hc.math.mean(x) == 3
 
 
-def test_calls_from_several_threads(host, math_kernels):
-    x, index = host.array(np.ones((1000, 400))), host.array(np.arange(1000) % 2, "int64")
+def test_an_index_that_changes_in_mid_call_is_never_followed_out_of_bounds(math_kernels):
+    rng, stop = np.random.default_rng(11), threading.Event()
+    x, right = fenced(rng, np.zeros(1 << 20, np.float16)), rng.integers(0, 1 << 20, 100_000)
+    index, ones, outcomes = right.copy(), np.ones(100_000, np.float16), set()
 
-    def work(k):
-        return float(hc.math.mean(hc.math.index_add(x[:2], 0, index, hc.math.mul(x, k))))
+    def churn():
+        while not stop.is_set():
+            index[:] = right[::-1]
+            index[-50::7] = 1 << 40
+            index[:] = right
 
-    with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(work, [1, 2, 3, 4] * 5)) == [501, 1001, 1501, 2001] * 5
-
-
-@pytest.mark.parametrize(("suite", "count"), [("math", 27), ("sparse", 8)])
-def test_the_benchmark_agrees_with_its_peers(suite, count):
-    cases = list(
-        islice(import_module(f"halfcat.bench.suites.{suite}").cases(Settings(quick=True, seed=1)), count)
-    )
-    assert len(cases) == count
-    for contest in (contest for case in cases for contest in case.contests):
-        assert all(contest.agree(contest.ours(), peer()) for peer in contest.peers.values())
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(churn)
+        try:
+            for _ in range(40):
+                for function in (hc.math.scatter_add, hc.math.scatter, hc.math.index_add):
+                    with suppress(IndexError, pytest.fail.Exception):
+                        outcomes.add(function(x, 0, index, ones).shape)
+        finally:
+            stop.set()
+    assert outcomes == {x.shape} and not x.any()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import assert_same
+from support import FEW_SEEDS, assert_same
 
 import halfcat as hc
 
@@ -43,8 +43,9 @@ def assert_holds(got, expected, half):
     assert_rounded(tensor(wide(got) + 0.0, half), expected + 0.0, half)
 
 
-def test_random_tensors(half, device):
-    rng = np.random.default_rng(0)
+@pytest.mark.parametrize("seed", FEW_SEEDS)
+def test_random_tensors(half, device, seed):
+    rng = np.random.default_rng([0, seed])
     for _ in range(30):
         shape = draw_shape(rng)
         a, b = draw(rng, shape, half, device), draw(rng, shape, half, device)

@@ -23,8 +23,8 @@ def filled(shape: tuple[int, ...], dtype: str = "float16", salt: int = 0) -> np.
     """Values from 0 to 255 that differ with ``salt`` and repeat with a long prime period."""
     count = math.prod(shape)
     values = _NOISE.take(np.arange(salt * 101, salt * 101 + min(count, len(_NOISE))), mode="wrap")
-    values = values > 100 if dtype == "bool" else values.astype(dtype_in("numpy", dtype))
-    return np.resize(values, shape).copy()
+    typed = values > 100 if dtype == "bool" else values.astype(dtype_in("numpy", dtype))
+    return np.resize(typed, shape).copy()
 
 
 def in_host(host: str, array: np.ndarray) -> Any:

@@ -10,7 +10,7 @@ from typing import Any
 from halfcat.bench.inputs import same_bits
 from halfcat.jit.loader import collector_paused
 
-Call = Callable[[], Any]
+Call = Callable[..., Any]
 #: A sample repeats its call for about this long, which hides the clock's own cost.
 SAMPLE_SECONDS = 300e-6
 MIN_ROUNDS, MAX_ROUNDS = 5, 101

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from random import Random
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ SIZES, QUICK_SIZES = (64 * KB, 512 * MB, 5), (256 * KB, 8 * MB, 2)
 @dataclass
 class Work:
     name: str
-    inputs: list[np.ndarray]
+    inputs: list[Any]
     dim: int
     stack: bool = False
     dtype: str | None = None

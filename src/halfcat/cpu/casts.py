@@ -16,7 +16,7 @@ from halfcat.cpu.halves import (
     widen,
 )
 from halfcat.cpu.state import INVALID, OVERFLOW, UNDERFLOW
-from halfcat.cpu.vectors import Variable, any_lane, doubles, floats, integers, shuffle, splat
+from halfcat.cpu.vectors import Variable, any_lane, doubles, floats, integers, lanewise, shuffle, splat
 from halfcat.jit.structs import WORD
 from halfcat.plan.table import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, KIND_WIDTHS, UINT8
 
@@ -25,6 +25,8 @@ Cast = tuple[ir.Value, ir.Value]
 
 SIZE, SIGN = 0x7FFFFFFF, 0x80000000
 FLOAT32_NORMAL, FLOAT32_QUIET = 1 << 23, 1 << 22
+#: Below this a value counts as underflowing, even if it is then rounded up to the least normal float32.
+FLOAT32_TINY = 2.0**-126 * (1 - 2.0**-25)
 # As the upper half of a float64's bits.
 FLOAT64_INFINITY, FLOAT64_QUIET, FLOAT64_GAP = 0x7FF00000, 1 << 19, (1023 - 127) << 20
 
@@ -92,12 +94,17 @@ def _float64_to_float32(builder: ir.IRBuilder, raw: ir.Value) -> Cast:
         inexact = builder.fcmp_ordered("!=", given, builder.fpext(values, given.type))
         flags = (
             _flag(builder, OVERFLOW, inexact, size.test("==", FLOAT32_INFINITY)),
-            _flag(builder, UNDERFLOW, inexact, size.test("<", FLOAT32_NORMAL)),
+            _flag(
+                builder,
+                UNDERFLOW,
+                inexact,
+                builder.fcmp_ordered("<", lanewise(builder, "fabs", given), splat(given.type, FLOAT32_TINY)),
+            ),
             _flag(builder, INVALID, (upper - FLOAT64_INFINITY - 1).test("<", FLOAT64_QUIET - 1)),
         )
         return bits.value, reduce(builder.or_, flags)
 
-    outside = (size - FLOAT32_NORMAL).test(">=", FLOAT32_INFINITY - FLOAT32_NORMAL)
+    outside = (size - FLOAT32_NORMAL - 1).test(">=", FLOAT32_INFINITY - FLOAT32_NORMAL - 1)
     return _unless_rare(builder, builder.and_(outside, nonzero), bits.value, exact)
 
 

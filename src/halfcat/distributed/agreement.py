@@ -3,7 +3,6 @@
 A rank never raises over its own arguments until it has told the others, which would wait for ever.
 """
 
-import re
 from collections.abc import Callable
 from operator import index
 from typing import Any, NamedTuple
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from halfcat.distributed.wire import Wire
-from halfcat.errors import AxisError, ShapeError
+from halfcat.errors import ShapeError
 from halfcat.joins import UNSET, either_name
 from halfcat.plan.shapes import Shape, checked_axis, checked_sizes, is_skipped, joined_shape
 
@@ -83,13 +82,9 @@ def _records(calls: dict[int, dict[str, Any]]) -> bool:
 def agree_on_gather(wire: Wire, x: torch.Tensor, dim: int, alias: int) -> Layout:
     calls = _shared(wire, lambda: {"call": "all_gather_cat", "dim": _dim(dim, alias), **_describe(x, wire)})
     ranks, shapes = list(calls), [tuple(call["shape"]) for call in calls.values()]
-    try:
-        shape = joined_shape(shapes, calls[ranks[0]]["dim"], stack=False)
-    except (ShapeError, AxisError) as error:
-        message = re.sub(
-            r"input (\d+)", lambda found: f"the tensor on rank {ranks[int(found[1])]}", str(error)
-        )
-        raise type(error)(message) from None
+    shape = joined_shape(
+        shapes, calls[ranks[0]]["dim"], stack=False, name=lambda i: f"the tensor on rank {ranks[i]}"
+    )
     axis = _agreed_axis(calls, shape)
     _require_same(calls, "dtype", TypeError)
     _require_same(calls, "device", TypeError)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
-from halfcat.errors import AxisError, ShapeError
+from halfcat.errors import ShapeError
 from halfcat.files import checkpoint, npy
 from halfcat.files.elements import Casting, Element
 from halfcat.files.names import numbered
@@ -112,14 +112,6 @@ def _listed(keys: Sequence[str]) -> str:
     return ", ".join(map(repr, keys[:_LISTED_KEYS])) + more
 
 
-def _joined_shape(key: str, shards: Sequence[Stored], dim: int) -> Shape:
-    try:
-        return joined_shape([shard.shape for shard in shards], dim, stack=False)
-    except (ShapeError, AxisError) as error:
-        message = re.sub(r"input (\d+)", lambda found: label(key, shards[int(found[1])]), str(error))
-        raise type(error)(message.removesuffix("; stack takes scalars")) from None
-
-
 def _joined_element(key: str, shards: Sequence[Stored], casting: Casting) -> Element:
     """Shards must agree, except in byte order and the length of strings. Empty ones have no say."""
     first, *others = [shard for shard in shards if 0 not in shard.shape] or shards[:1]
@@ -155,7 +147,9 @@ def _join(key: str, shards: list[Stored], rule: Rule | None, output: File, casti
                 )
         target = _target(output, first.shape, casting.written_as(first.element), [first])
         return Step(key, "same" if rule else "carried over", shards, [target])
-    shape = _joined_shape(key, shards, rule.dim)
+    shape = joined_shape(
+        [a.shape for a in shards], rule.dim, stack=False, name=lambda i: label(key, shards[i])
+    )
     axis = rule.dim % len(shape)
     for shard in shards if len(rule.sections) > 1 else ():
         if shard.nbytes:

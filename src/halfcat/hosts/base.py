@@ -41,7 +41,7 @@ class Host(Binding):
     """A library of arrays. Subclasses say how to read its arrays and how it does the work itself."""
 
     title: str
-    array_type: type
+    array_type: Any
     int32: Any
     int64: Any
     #: The host's own cat and stack, indexed by CAT and STACK.

@@ -57,6 +57,10 @@ class Binding(ABC):
     def can_cast(self, source: Any, target: Any) -> bool:
         """Whether a join may write ``source`` into an ``out`` of ``target``."""
 
+    def kernels_cast(self, source: Any, target: Any) -> bool:
+        """Whether the kernels may make this cast."""
+        return self.can_cast(source, target)
+
     def has_new_dtypes(self) -> bool:
         """Whether ``element_codes`` would now give more than it last did."""
         return False
@@ -124,7 +128,7 @@ class Binding(ABC):
             if members := [dtype for kind, dtype in dtypes.items() if kinds >> kind & 1]:
                 elements.promoted[kinds] = codes.get(reduce(self.promote, members), 0)
         for target in dtypes.keys() - {UINT8}:
-            sources = (kind for kind, dtype in dtypes.items() if self.can_cast(dtype, dtypes[target]))
+            sources = (kind for kind, dtype in dtypes.items() if self.kernels_cast(dtype, dtypes[target]))
             elements.accepted[target] = sum(1 << kind for kind in sources)
         self._codes.update(codes)
 

@@ -110,7 +110,7 @@ def _itself(operation: Operation, args: Arguments) -> Any:
 def _narrowed(wide: Any, dtype: Any) -> Any:
     if wide is np.ma.masked:
         return wide
-    if dtype != np.float16:  # ml_dtypes casts by way of float32
+    if dtype != np.float16:  # ml_dtypes may cast by way of float32
         wide = ops.rounded_to_odd(wide.view(np.int64)).view(np.float64)
     return wide.astype(dtype)
 

@@ -4,13 +4,15 @@ The first three functions are also compiled into the table builder, so they use 
 integers. Compiled code merely declines a bad call; the functions after them say what is wrong.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import index
 from typing import Any
 
 from halfcat.errors import AxisError, ShapeError
 
 Shape = tuple[int, ...]
+#: What errors call an input, given its position.
+Namer = Callable[[int], str]
 NO_AXIS = -1
 
 
@@ -47,17 +49,23 @@ def checked_axis(dim: int, rank: int, owner: str) -> int:
     return axis
 
 
-def _check_ranks(numbered: list[tuple[int, Shape]]) -> None:
+def _input(i: int) -> str:
+    return f"input {i}"
+
+
+def _check_ranks(numbered: list[tuple[int, Shape]], name: Namer = _input) -> None:
     first, needed = numbered[0]
     for i, shape in numbered:
         if len(shape) != len(needed):
             raise ShapeError(
-                f"input {i} has rank {len(shape)}, but rank {len(needed)} is needed: "
-                f"its shape is {shape} and that of input {first} is {needed}"
+                f"{name(i)} has rank {len(shape)}, but rank {len(needed)} is needed: "
+                f"its shape is {shape} and that of {name(first)} is {needed}"
             )
 
 
-def joined_shape(shapes: Sequence[Shape], dim: int, *, stack: bool, skip: bool = True) -> Shape:
+def joined_shape(
+    shapes: Sequence[Shape], dim: int, *, stack: bool, skip: bool = True, name: Namer = _input
+) -> Shape:
     """The shape of a cat, or of a stack, of inputs of these shapes."""
     if not shapes:
         raise ShapeError("there are no inputs: a join needs at least one")
@@ -65,19 +73,20 @@ def joined_shape(shapes: Sequence[Shape], dim: int, *, stack: bool, skip: bool =
     if not stack:
         for i, shape in kept:
             if not shape:
-                raise ShapeError(f"input {i} has rank 0, but cat needs rank 1 or more; stack takes scalars")
+                advice = "; stack takes scalars" if name is _input else ""
+                raise ShapeError(f"{name(i)} has rank 0, but cat needs rank 1 or more{advice}")
         if skip:
             kept = [(i, shape) for i, shape in kept if not is_skipped(shape, len(shape))] or kept
     first, needed = kept[0]
     rank = len(needed)
-    axis = checked_axis(dim, rank + stack, "the result" if stack else f"input {first}")
-    _check_ranks(kept)
+    axis = checked_axis(dim, rank + stack, "the result" if stack else name(first))
+    _check_ranks(kept, name)
     for i, shape in kept:
         wrong = first_difference(shape, needed, rank, NO_AXIS if stack else axis)
         if wrong != NO_AXIS:
             raise ShapeError(
-                f"input {i} has size {shape[wrong]} in dim {wrong}, but size {needed[wrong]} is needed: "
-                f"its shape is {shape} and that of input {first} is {needed}"
+                f"{name(i)} has size {shape[wrong]} in dim {wrong}, but size {needed[wrong]} is needed: "
+                f"its shape is {shape} and that of {name(first)} is {needed}"
             )
     if stack:
         return (*needed[:axis], len(shapes), *needed[axis:])

@@ -90,6 +90,9 @@ class NumPyHost(Host):
             code = element_code(dtype.name, dtype.itemsize, dtype.num)
             for spelling in (dtype, dtype.type, dtype.name):
                 codes.setdefault(spelling, code)
+        for dtype in map(np.dtype, scalars):
+            codes |= dict.fromkeys((dtype.char, dtype.str, dtype.str[1:]), codes[dtype])
+        codes |= {alias: codes[np.dtype(alias)] for alias in ("half", "single", "double", float, int)}
         return codes
 
     def has_new_dtypes(self) -> bool:
@@ -103,6 +106,11 @@ class NumPyHost(Host):
 
     def can_cast(self, source: Any, target: Any) -> bool:
         return np.can_cast(source, target, "same_kind")
+
+    def kernels_cast(self, source: Any, target: Any) -> bool:
+        """Releases of ml_dtypes differ in how they round what float32 cannot hold."""
+        is_unsettled = target.name == "bfloat16" and not np.can_cast(source, np.float32)
+        return self.can_cast(source, target) and not is_unsettled
 
     def shapes(self, arrays: Arrays, label: str = "input") -> list[Shape]:
         self._refuse_tensors(arrays, label)

@@ -99,7 +99,7 @@ def _search(tensor: torch.Tensor, inference: torch.Tensor) -> Layout:
         fields.index(_keys(tensor)),
         fields.index(storage._cdata),
         rank,
-        fields.index(tensor.storage_offset()),
+        fields.index(int(tensor.storage_offset())),
     )
     cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA).raw_repr() & ~_keys(tensor)
     in_storage = data, deleter, context, owned.index(storage.nbytes())

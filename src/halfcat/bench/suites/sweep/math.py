@@ -22,7 +22,8 @@ class _Operands:
     """Makes the arrays of one case, and notes their layouts."""
 
     def __init__(self, draw: Draw, largest: int) -> None:
-        self.draw, self.dtype, self.layouts = draw, draw.choice(["float16", "float16", "bfloat16"]), []
+        self.draw, self.dtype = draw, draw.choice(["float16", "float16", "bfloat16"])
+        self.layouts: list[str] = []
         draw.nbytes = min(draw.nbytes, largest)
 
     def values(self, dtype: str, share: float, shape: Shape) -> np.ndarray:

@@ -21,7 +21,7 @@ def operation(draw: Draw) -> Case:
     a, b = (a.coalesce(), b.coalesce()) if coalesced else (a, b)
     wide_a, wide_b, dim = a.float(), b.float(), draw.randrange(a.ndim)
     index = torch.tensor(draw.rng.integers(0, a.shape[dim], draw.between(1, a.shape[dim])))
-    dense = b.to_dense() if name == "add to dense" else None
+    dense = b.to_dense() if name == "add to dense" else b
     # halfcat's results are always coalesced, so torch's are made so too.
     calls: dict[str, tuple[Call, Call]] = {
         "coalesce": (partial(hc.sparse.coalesce, a), lambda: a),

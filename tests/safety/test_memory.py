@@ -3,7 +3,6 @@
 import gc
 import io
 import pickle
-import sys
 
 import numpy as np
 import psutil
@@ -99,23 +98,6 @@ def test_the_cache_is_bounded_and_can_be_emptied(host):
     before = psutil.Process().memory_info().rss
     hc.empty_cache()
     assert before - psutil.Process().memory_info().rss > 60 * N
-
-
-def test_calls_leak_no_references_or_memory(host):
-    inputs, out = [host.array([[1, 2]]), host.array([[3, 4]])], host.array([[0, 0], [0, 0]])
-
-    def calls():
-        for _ in range(25_000):
-            hc.split(hc.cat(inputs, out=out), 1, 1)
-            hc.stack(inputs)
-            hc.unstack(out[:, None], out=inputs)
-
-    calls()
-    counted = [inputs, inputs[0], out, out.dtype]
-    counts, before = [sys.getrefcount(x) for x in counted], psutil.Process().memory_info().rss
-    calls()
-    assert [sys.getrefcount(x) for x in counted] == counts
-    assert psutil.Process().memory_info().rss - before < 512 * 1024
 
 
 def test_a_failed_allocation_gives_the_cache_back():

@@ -1,35 +1,18 @@
 """The kernels use raw addresses. Here a stray access kills the process, and sizes pass 32 bits."""
 
-import ctypes
-import mmap
-import os
-
 import numpy as np
 import pytest
-from support import CASTABLE, NumPy, assert_same, draw_layout, draw_shape, laid_out
+from support import CASTABLE, SEEDS, NumPy, assert_same, dense, draw_layout, draw_shape, fenced, laid_out
 
 import halfcat as hc
 from halfcat import pad_stack
+from halfcat.cpu.schedule import STREAM_BYTES
 
 pytestmark = pytest.mark.usefixtures("kernels_only")
-protect = ctypes.CDLL(None).mprotect
-protect.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-
-
-def fenced(rng, x):
-    """A copy of ``x``, with its strides, whose first or last byte touches a page that nobody may use."""
-    low, high = np.lib.array_utils.byte_bounds(x)
-    room = -(-(high - low) // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, room + 2 * mmap.PAGESIZE), np.uint8)
-    for page in (0, mmap.PAGESIZE + room):
-        assert protect(memory.ctypes.data + page, mmap.PAGESIZE, 0) == 0
-    start = mmap.PAGESIZE + rng.choice([0, room - (high - low)])
-    ctypes.memmove(memory.ctypes.data + int(start), low, high - low)
-    return np.ndarray(x.shape, x.dtype, memory, start + x.ctypes.data - low, x.strides)
 
 
 @pytest.mark.filterwarnings("ignore:.*encountered in cast")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("HALFCAT_TEST_SEEDS", "8"))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_no_access_outside_the_arrays(seed):
     rng = np.random.default_rng([7, seed])
 
@@ -68,10 +51,56 @@ def test_results_past_four_gigabytes(host):
 def test_large_results_are_streamed_right(host):
     """Past the size at which stores bypass the cache, through each kernel that streams."""
     rng = np.random.default_rng(8)
-    x = host.array(rng.integers(0, 2048, (2051, 3331)))
+    x = host.array(rng.integers(0, 2048, (2551, 3331)))
     for inputs in ([x, x[:, 1:]], [x[:, :1024]] * 7, [x[:, ::2]] * 4):
         assert_same(hc.cat(inputs, 1), host.cat(inputs, 1))
     assert_same(hc.cat([x], dtype=host.dtype("float32")), host.cast(x, "float32"))
     woven = hc.stack([x, x + 1, x], -1)
     assert_same(woven, host.stack([x, x + 1, x], -1))
     assert_same(hc.unstack(woven, -1)[1], x + 1)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_short_rows_of_any_spacing(seed):
+    """Those that are permuted several at a time, where the CPU can."""
+    rng = np.random.default_rng([8, seed])
+    for _ in range(150):
+        dtype, rows, cols = rng.choice(["u1", "f2", "i4", "i8"]), rng.integers(1, 300), rng.integers(1, 20)
+        row_step, step = rng.choice([-1, 1, 1, 2]), rng.choice([-2, -1, 1, 1, 1, 2, 3, 7])
+        stored = dense(rng, NumPy, (rows * abs(row_step), cols * abs(step) + rng.integers(4)), dtype)
+        x = stored[::row_step, : cols * abs(step)][:, ::step]
+        x = fenced(
+            rng, np.broadcast_to(x[: rng.choice([1, rows, rows]), : rng.choice([1, cols, cols])], x.shape)
+        )
+        around = fenced(rng, dense(rng, NumPy, (rows, cols + rng.choice([0, 1, 5, 70])), dtype))
+        expected, part = around.copy(), rng.choice([slice(cols), slice(-cols, None)])
+        expected[:, part] = x
+        hc.cat([x], out=around[:, part])
+        assert_same(around, expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in cast")
+@pytest.mark.parametrize("seed", SEEDS)
+def test_large_joins_of_narrow_pieces(seed):
+    """Those that are put together in bands."""
+    rng = np.random.default_rng([9, seed])
+    source, target = rng.choice([("u1", "u1"), ("f2", "f2"), ("f2", "f2"), ("f4", "f2"), ("i8", "i8")])
+    widths = rng.integers(1, rng.choice([4, 40, 400]), rng.choice([2, 3, 9, 60]))
+    middle, layout = int(rng.choice([1, 1, 7, 300])), draw_layout(rng, NumPy, 3)
+    rows = (STREAM_BYTES // np.dtype(target).itemsize) // (middle * int(widths.sum())) + 2
+    layout[0].sort()
+    layout[1][abs(layout[1]) > 1] = 1
+    inputs = [fenced(rng, laid_out(rng, NumPy, (rows, middle, width), source, layout)[0]) for width in widths]
+    expected = np.ascontiguousarray(np.concatenate(inputs, 2, dtype=target))
+    assert_same(hc.cat(inputs, 2, out=fenced(rng, np.zeros_like(expected))), expected)
+
+
+def test_strided_work_past_two_billion_elements():
+    rows, cols = 2**16 + 1, 2**15
+    x = np.lib.stride_tricks.as_strided((np.arange(rows + cols) % 251).astype("u1"), (rows, cols), (1, 1))
+    for run in (lambda: hc.unstack(x[None])[0], lambda: pad_stack([x], multiple=3)[0, :rows]):
+        result = run()
+        assert result.size > 2**31
+        assert_same(result[-3:], x[-3:].copy())
+        assert_same(result[:, -1].copy(), x[:, -1].copy())
+        del result

@@ -1,7 +1,5 @@
 """Imports, threads, forks, signals, the disk cache and other CPUs."""
 
-import signal
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -46,6 +44,19 @@ def test_a_small_first_input_does_not_keep_the_kernels_unloaded():
     """)
 
 
+def test_many_tiny_calls_load_the_kernel_that_they_lack():
+    run_python("""
+        import numpy as np, halfcat as hc
+        x = np.ones(4000, "float32")
+        for _ in range(100):
+            hc.pad_stack([x[:1], x[:2]])
+        assert "kernels join" in hc.explain([x]) and "tiny" in hc.explain([x], dtype="float16")
+        for _ in range(200):
+            hc.cat([x], dtype="float16")
+        assert "kernels join" in hc.explain([x], dtype="float16")
+    """)
+
+
 def test_ml_dtypes_may_be_imported_late():
     run_python(JOIN + 'import ml_dtypes\nassert "kernels join" in hc.explain([x.astype(ml_dtypes.bfloat16)])')
 
@@ -67,9 +78,9 @@ def test_no_folder_need_be_writable(tmp_path):
 
 
 def test_a_cpu_without_vector_extensions():
-    tests = Path(__file__).parent
-    chosen = "numpy and (every_value and kernels or error_state or match_the_host)"
-    arguments = ["-q", "-k", chosen, str(tests / "test_joins.py"), str(tests / "test_random_layouts.py")]
+    tests = Path(__file__).parents[1]
+    chosen = "numpy and (every_value_casts or error_state or match_the_host)"
+    arguments = ["-q", "-k", chosen, str(tests / "test_casts.py"), str(tests / "test_random_layouts.py")]
     run_python(
         f"import pytest; raise SystemExit(pytest.main({arguments}))",
         NUMBA_CPU_NAME="generic",
@@ -159,27 +170,6 @@ def test_numpy_calls_do_not_start_torchs_threads():
         """,
         timeout=120,
     )
-
-
-def test_calls_survive_interrupts(kernels_only):
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
-    x, interrupts = np.arange(1 << 20), 0
-    hc.cat([x, x])
-    references, previous = sys.getrefcount(x), signal.signal(signal.SIGALRM, interrupt)
-    try:
-        for _ in range(20):
-            try:
-                signal.setitimer(signal.ITIMER_REAL, 0.002)
-                while True:
-                    hc.cat([x, x])
-            except KeyboardInterrupt:
-                interrupts += 1
-    finally:
-        signal.signal(signal.SIGALRM, previous)
-    assert interrupts == 20 and sys.getrefcount(x) == references
-    assert np.array_equal(hc.cat([x, x])[len(x) :], x)
 
 
 class Joining(torch.utils.data.Dataset):

@@ -1,0 +1,109 @@
+"""Casts inside a join have the host's bits, and for NumPy its floating-point errors."""
+
+from itertools import combinations, product
+
+import numpy as np
+import pytest
+from support import CASTABLE, NumPy, Torch, assert_same
+
+import halfcat as hc
+
+FLOATS = [*CASTABLE[1:], "float64"]
+KINDS = [*FLOATS, "uint8", "int32", "int64"]
+PAIRS = [(source, target) for source in KINDS for target in FLOATS]
+PAIRS += [(source, target) for source in KINDS[4:] for target in KINDS[5:]]
+
+#: NumPy refuses the first, and the others are left to ml_dtypes.
+NOT_FOR_NUMPY = {("bfloat16", "float16"), *((source, "bfloat16") for source in ("float64", "int32", "int64"))}
+NUMPY_PAIRS = [pair for pair in PAIRS if pair not in NOT_FOR_NUMPY]
+
+
+def patterns(dtype):
+    """Every pattern of the 16 highest bits, each with the lower ones that decide a rounding."""
+    width = np.dtype(dtype).itemsize
+    if width <= 2:
+        return np.arange(1 << 8 * width, dtype=f"u{width}").view(dtype)
+    shift = 8 * width - 16
+    halfway = [1 << bit for bit in ((12, 13, 15) if width == 4 else (28, 29, 41, 42, 44, 47))]
+    lows = {
+        0,
+        1,
+        *(sign * (tie + near) % (1 << shift) for tie in halfway for near in (-1, 0, 1) for sign in (1, -1)),
+    }
+    bits = np.arange(1 << 16, dtype=f"u{width}")[:, None] << shift | np.array(sorted(lows), f"u{width}")
+    small = np.arange(-70_000, 70_000).astype(dtype)
+    return np.concatenate([bits.reshape(-1).view(dtype), small])
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in cast")
+@pytest.mark.parametrize(
+    ("host", "source", "target"),
+    [*((NumPy, *pair) for pair in NUMPY_PAIRS), *((Torch, *pair) for pair in PAIRS)],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_every_value_casts_as_the_host_casts_it(host, source, target, kernels_only):
+    x = host.from_bytes(patterns(source).view(np.uint8), source)
+    assert_same(hc.cat([x], dtype=host.dtype(target)), host.cast(x, target), any_nan=host is Torch)
+
+
+@pytest.mark.filterwarnings("ignore:.*encountered in cast")
+@pytest.mark.parametrize("source", ["float64", "int32", "int64"])
+def test_wide_values_become_bfloat16_as_in_ml_dtypes(source, any_path):
+    x = patterns(source)
+    assert_same(hc.cat([x], dtype="bfloat16"), x.astype("bfloat16"))
+
+
+def errors_of(function, *arguments, **keywords):
+    met = set()
+    with np.errstate(all="call", call=lambda error, flag: met.add(error)):
+        function(*arguments, **keywords)
+    return met
+
+
+@pytest.mark.parametrize(("source", "target"), NUMPY_PAIRS)
+def test_every_value_has_numpys_errors(source, target, kernels_only):
+    values, unrepeated = patterns(source), {"invalid value"} if "bfloat16" in (source, target) else set()
+    for x in values[: len(values) // 3 * 3].reshape(-1, 3)[:: max(len(values) // 9000, 1)]:
+        assert (
+            errors_of(hc.cat, [x], dtype=target) - unrepeated == errors_of(x.astype, target) - unrepeated
+        ), x
+
+
+@pytest.mark.parametrize(
+    ("target", "edges"), [("f4", (-126, -149, -150, 128)), ("half", (-14, -25, -126, 16, 1023))]
+)
+def test_doubles_at_the_edges_of_a_range_have_numpys_errors(target, edges, kernels_only):
+    for edge, digits, sign in product(edges, range(8, 54), (1, -1)):
+        x = np.array([2.0**edge * (1 + sign * 2.0**-digits)])
+        assert errors_of(hc.cat, [x], dtype=target) == errors_of(x.astype, target), x
+
+
+def test_every_set_of_dtypes_is_promoted_as_the_host_promotes_it(host, any_path):
+    for names in (names for count in range(2, 8) for names in combinations(KINDS, count)):
+        inputs = [host.array([3], name) for name in names]
+        try:
+            expected = host.cat(inputs)
+        except TypeError:
+            with pytest.raises(TypeError):
+                hc.cat(inputs)
+        else:
+            assert_same(hc.cat(inputs), expected)
+
+
+def test_each_host_rounds_a_double_its_own_way(host, kernels_only):
+    got = hc.cat([host.array([1 + 2**-11 + 2**-30], "float64")], dtype=host.dtype("float16"))
+    assert got.tolist() == [1.0 if host.name == "torch" else 1 + 2**-10]
+
+
+def test_numpy_error_state_applies_to_casts(kernels_only):
+    with pytest.warns(RuntimeWarning, match="overflow encountered in cast"):
+        assert hc.cat([np.array([2049, 2051, 65520], "float32")], dtype="float16").tolist() == [
+            2048,
+            2052,
+            np.inf,
+        ]
+    with np.errstate(all="raise"):
+        for value, word in ((1e5, "overflow"), (1e-9, "underflow")):
+            with pytest.raises(FloatingPointError, match=word):
+                hc.cat([np.full(100, value, "float32")], dtype=np.float16)
+        hc.cat([np.array([0, 2**-24, 65519, np.inf, np.nan] * 20, "float32")], dtype=np.float16)
