@@ -1,6 +1,7 @@
 """``Buffer``: a join that grows, with room to spare so that an append copies only what is new."""
 
 import sys
+from contextlib import nullcontext
 from operator import index
 from typing import Any
 
@@ -42,7 +43,8 @@ def _storage_for(x: Any, shape: Shape, dtype: Any) -> tuple[Any, Any]:
         storage = host_of(x).empty(shape, dtype)
         return storage, storage
     torch = sys.modules["torch"]
-    with torch.inference_mode(False):  # an inference tensor could not be written once that mode has ended
+    # An inference tensor could not be written once that mode has ended.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
         pooled = x.is_cpu and type(x) is torch.Tensor
         storage = host_of(x).empty(shape, dtype) if pooled else x.new_empty(shape, dtype=dtype)
         # `.data` counts versions apart, or autograd would take an append for a change to earlier views.

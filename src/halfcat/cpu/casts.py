@@ -1,8 +1,7 @@
-"""LLVM instructions that cast lanes as NumPy does on x86, NaN payloads and floating-point errors included."""
+"""LLVM instructions that cast lanes as torch does, or as NumPy does on x86, with its NaNs and its errors."""
 
 from collections.abc import Callable
-from functools import partial, reduce
-from typing import Any
+from functools import reduce
 
 from llvmlite import ir
 
@@ -83,15 +82,13 @@ def _stand_in(builder: ir.IRBuilder, raw: ir.Value) -> ir.Value:
     return (result.unless(size.test("==", 0), 0) | upper & SIGN).as_floats()
 
 
-def _float64_to_float32(builder: ir.IRBuilder, raw: ir.Value) -> Cast:
-    given = builder.bitcast(raw, doubles(raw.type.count))
-    values = builder.fptrunc(given, floats(raw.type.count))
-    bits = bits_of(builder, values)
+def _float64_to_float32(builder: ir.IRBuilder, raw: ir.Value, usual: ir.Value) -> Cast:
+    given, bits = builder.bitcast(raw, doubles(raw.type.count)), Bits(builder, usual)
     size, nonzero = bits & SIZE, builder.fcmp_unordered("!=", given, splat(given.type, 0))
 
     def exact() -> Cast:
         upper = _upper_halves(builder, raw) & SIZE
-        inexact = builder.fcmp_ordered("!=", given, builder.fpext(values, given.type))
+        inexact = builder.fcmp_ordered("!=", given, builder.fpext(bits.as_floats(), given.type))
         flags = (
             _flag(builder, OVERFLOW, inexact, size.test("==", FLOAT32_INFINITY)),
             _flag(
@@ -108,49 +105,43 @@ def _float64_to_float32(builder: ir.IRBuilder, raw: ir.Value) -> Cast:
     return _unless_rare(builder, builder.and_(outside, nonzero), bits.value, exact)
 
 
-def _widened(builder: ir.IRBuilder, raw: ir.Value, source: int, target: int) -> Cast:
+def _widened(builder: ir.IRBuilder, raw: ir.Value, usual: ir.Value, source: int) -> Cast:
     """The CPU makes a signalling NaN quiet. NumPy flags that of a float32, and keeps that of a float16."""
-    lanes, values = raw.type.count, widen(builder, raw, source)
-    size, result = bits_of(builder, values) & SIZE, integers(KIND_WIDTHS[target], lanes)
-    usual = builder.bitcast(builder.fpext(values, doubles(lanes)) if target == FLOAT64 else values, result)
+    size = bits_of(builder, widen(builder, raw, source)) & SIZE
 
     def exact() -> Cast:
         if source == FLOAT32:
             return usual, _flag(builder, INVALID, (size - FLOAT32_INFINITY - 1).test("<", FLOAT32_QUIET - 1))
         was_signalling = ((bits_of(builder, raw) & 0x7FFF) - 0x7C01).test("<", 0x1FF)
-        loud = splat(result, ~(FLOAT64_QUIET << 32 if target == FLOAT64 else FLOAT32_QUIET))
+        loud = splat(usual.type, ~(FLOAT64_QUIET << 32 if usual.type.element.width == 64 else FLOAT32_QUIET))
         return builder.select(was_signalling, builder.and_(usual, loud), usual), WORD(0)
 
-    if source == BFLOAT16:
-        return usual, WORD(0)
     return _unless_rare(builder, size.test(">", FLOAT32_INFINITY), usual, exact)
 
 
-def _from_integers(builder: ir.IRBuilder, raw: ir.Value, source: int, target: int) -> Cast:
-    result = integers(KIND_WIDTHS[target], raw.type.count)
+def _plain(builder: ir.IRBuilder, raw: ir.Value, source: int, target: int) -> ir.Value:
+    """Any cast to a half type goes by way of float32."""
+    lanes, result = raw.type.count, integers(KIND_WIDTHS[target], raw.type.count)
     if target in (INT32, INT64):
         shortens = KIND_WIDTHS[target] < KIND_WIDTHS[source]
-        resize: Any = builder.trunc if shortens else builder.zext if source == UINT8 else builder.sext
-        return resize(raw, result), WORD(0)
-    convert = partial(builder.uitofp if source == UINT8 else builder.sitofp, raw)
-    if target == FLOAT64:
-        return builder.bitcast(convert(doubles(raw.type.count)), result), WORD(0)
-    if target == FLOAT16 and source != UINT8:
-        return _to_float16(builder, convert(floats(raw.type.count)), source)
-    return narrow(builder, convert(floats(raw.type.count)), target), WORD(0)
-
-
-def cast(builder: ir.IRBuilder, raw: ir.Value, source: int, target: int, rounds_once: int) -> Cast:
-    """Without ``rounds_once``, float64 goes to float16 by way of float32, as it does in torch."""
+        return (builder.trunc if shortens else builder.zext if source == UINT8 else builder.sext)(raw, result)
+    between = doubles(lanes) if target == FLOAT64 else floats(lanes)
     if source in (UINT8, INT32, INT64):
-        return _from_integers(builder, raw, source, target)
-    if KIND_WIDTHS[target] > KIND_WIDTHS[source]:
-        return _widened(builder, raw, source, target)
-    if source == FLOAT64 and target == FLOAT16 and rounds_once:
-        return _to_float16(builder, _stand_in(builder, raw), source)
-    flags = WORD(0)
-    if source == FLOAT64:
-        (raw, flags), source = _float64_to_float32(builder, raw), FLOAT32
-    if target == FLOAT16:
-        return _to_float16(builder, widen(builder, raw, source), source)
-    return narrow(builder, widen(builder, raw, source), target), flags
+        values = (builder.uitofp if source == UINT8 else builder.sitofp)(raw, between)
+    elif source == FLOAT64:
+        values = builder.fptrunc(builder.bitcast(raw, doubles(lanes)), between)
+    else:
+        values = builder.fpext(widen(builder, raw, source), between)
+    return builder.bitcast(values, result) if target == FLOAT64 else narrow(builder, values, target)
+
+
+def cast(builder: ir.IRBuilder, raw: ir.Value, source: int, target: int, like_numpy: int) -> Cast:
+    if like_numpy and target == FLOAT16 and source != UINT8:
+        single = _stand_in(builder, raw) if source == FLOAT64 else _plain(builder, raw, source, FLOAT32)
+        return _to_float16(builder, builder.bitcast(single, floats(raw.type.count)), source)
+    usual = _plain(builder, raw, source, target)
+    if like_numpy and (source, target) == (FLOAT64, FLOAT32):
+        return _float64_to_float32(builder, raw, usual)
+    if like_numpy and source in (FLOAT16, FLOAT32) and target in (FLOAT32, FLOAT64):
+        return _widened(builder, raw, usual, source)
+    return usual, WORD(0)

@@ -25,7 +25,7 @@ from halfcat.cpu.state import (
 from halfcat.jit.compiler import compiled
 from halfcat.jit.system import floor_power_of_two, least, most, quotient, symbol
 from halfcat.plan.build import kind_of
-from halfcat.plan.table import FLOAT64, WIDTH_MASK, Form
+from halfcat.plan.table import WIDTH_MASK, Form
 from halfcat.plan.verdicts import TINY_BYTES
 
 #: The most short rows or columns that are shuffled as one packed stream.
@@ -162,8 +162,7 @@ def choose_kernel(job: Job, form: Form) -> int:
 
     if form.element != table.whole.element:
         kind, target_kind = kind_of(form.element), kind_of(table.whole.element)
-        once = job.rounds_once & (kind == FLOAT64)
-        form.kernel = kernel_at(CONVERT + kind * FIRST + target_kind * SECOND + once * THIRD)
+        form.kernel = kernel_at(CONVERT + kind * FIRST + target_kind * SECOND + job.like_numpy * THIRD)
         if manner != CONTIGUOUS or (breadth < LANES and rows != rank):
             # Staged: gathered into contiguous scratch, cast there, and scattered.
             dense = breadth * source_width

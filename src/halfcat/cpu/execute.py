@@ -21,7 +21,7 @@ def staged_cast(block: Block, form: Form) -> int:
     """Cast a block of any layout by way of contiguous scratch, skipped on a side that is contiguous."""
     step, before, after = new_block(), address_of(new_scratch()), address_of(new_scratch())
     rows, cols, width, source_width = block.rows, block.cols, block.width, form.element & WIDTH_MASK
-    step.rows, step.cols, step.stream = rows, cols, 0
+    step.rows, step.cols, step.stream, step.distant = rows, cols, 0, 0
     if block.source_col == source_width and block.source_row == cols * source_width:
         before = block.source
     else:
@@ -57,6 +57,7 @@ def copy_box(job: Job, number: int, band: int) -> int:
     rank, axis, cut, whole, pieces = table.rank, table.axis, table.cut, table.whole.dims, table.pieces
     corner, sizes, index, block = new_axes(), new_axes(), new_axes(), new_block()
     block.width, block.stream = table.whole.element & WIDTH_MASK, 0 if band else job.stream
+    block.distant = 0 if band else job.distant
     origin, runs = table.address, the_kernels().addresses[0]
     for d in range(rank - 1, -1, -1):
         tiles = ceiling(whole[d].size, job.tile[d]) if number else 1

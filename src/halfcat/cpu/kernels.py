@@ -139,7 +139,7 @@ def runs(address: int) -> int:
             )
         return 0
     last, stream = nbytes - CACHE_LINE, block.stream & is_streamed(block.target | target_step, nbytes)
-    ahead = ceiling(READ_AHEAD, nbytes) if count > 1 else 0
+    ahead = ceiling(READ_AHEAD, nbytes) if block.distant and count > 1 else 0
     for i in range(count):
         target, source = block.target + i * target_step, block.source + i * source_step
         for line in range(0, nbytes if ahead and nbytes < LONG_RUN else 0, CACHE_LINE):
@@ -217,13 +217,13 @@ def line_unit(width: int, stride: int) -> list[Any]:
     return _along_rows(step, width, stride * width)
 
 
-def convert_unit(source_kind: int, target_kind: int, rounds_once: int) -> list[Any]:
+def convert_unit(source_kind: int, target_kind: int, like_numpy: int) -> list[Any]:
     """Contiguous rows of one kind into contiguous rows of another."""
 
     def step(lanes: int) -> Any:
         def build(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, stream: ir.Value) -> ir.Value:
             raw = load(builder, source, integers(KIND_WIDTHS[source_kind], lanes))
-            result, flags = casts.cast(builder, raw, source_kind, target_kind, rounds_once)
+            result, flags = casts.cast(builder, raw, source_kind, target_kind, like_numpy)
             store_all(builder, [(target, result)], stream)
             return flags
 

@@ -21,7 +21,7 @@ THREAD_BYTES = 256 * 1024
 RUN_COST = 32
 #: From this size the result would not stay in cache, so it is streamed past it.
 STREAM_BYTES = 32 * 1024 * 1024
-#: From this much work, small pieces are unlikely to be in cache, so they are fetched ahead.
+#: From this much work, pieces and their rows are unlikely to be in cache, so they are fetched ahead.
 PREFETCH_BYTES = 2 * 1024 * 1024
 #: Bounds on a band, and what it should hold of each piece. Short ones overlap reading with writing better,
 #: and long ones spend less on calls.
@@ -113,7 +113,12 @@ def schedule(job: Job) -> int:
     job.frugal &= work < TINY_BYTES
     budget = quotient(most(least(job.bytes >> 3, LARGE_TILE_BYTES), SMALL_TILE_BYTES), width)
 
-    job.stream, job.bands, job.ahead = job.bytes >= STREAM_BYTES, 0, 0
+    job.stream, job.distant, job.bands, job.ahead = (
+        job.bytes >= STREAM_BYTES,
+        job.bytes > PREFETCH_BYTES,
+        0,
+        0,
+    )
     banded = job.stream and not table.cut and not table.fill
     shortest_run, widest, missing, at = job.bytes, width, 0, table.forms
     while at < table.forms_end:

@@ -43,6 +43,7 @@ class Block(Structure):
     _fields_ = words(
         *("target", "target_row", "target_col", "source", "source_row", "source_col"),
         *("rows", "cols", "width", "stream"),
+        "distant",  # nonzero if the memory is unlikely to be in cache
     )
 
 
@@ -53,10 +54,11 @@ class Job(Structure):
         ("table", POINTER(Table)),
         *words("tiles", "threads", "bytes"),
         *words("frugal"),  # set by the caller, and kept if the job is too small to load kernels for
-        *words("rounds_once"),  # set by the caller if float64 goes straight to float16
+        *words("like_numpy"),  # set by the caller if casts need NumPy's rounding, NaNs and errors
         *words("woven"),  # one kernel call spans many pieces
         *words("stream"),  # long runs bypass the cache
         *words("bands", "batch", "lead"),  # see `schedule.shape_bands`; `bands` is 0 if there are none
+        *words("distant"),  # as in a Block
         *words("ahead", "fetched"),  # how many pieces ahead to prefetch, and how many bytes of each
         ("flags", Atomic),
         ("tile", c_int64 * AXES),

@@ -141,7 +141,7 @@ def entries(
     prepare, execute, report, pooled_bytes, trim, describe_fill = engine
     describe_fill = describe_fill or describe
     the_elements = symbol(f"halfcat_{name}_elements", Elements)
-    by_dtype, rounds_once = symbol(f"halfcat_{name}_by_dtype"), int(name == "numpy")
+    by_dtype, like_numpy = symbol(f"halfcat_{name}_by_dtype"), int(name == "numpy")
     collect = collector(describe, anticipate, padding.largest_size if padded else common_size)
 
     @compiled
@@ -218,7 +218,7 @@ def entries(
                 count *= sizes[d]
         if complete(table, dtype, mode):
             return NO_MEMORY
-        job.table, job.frugal, job.rounds_once = table, the_settings().delegate, rounds_once
+        job.table, job.frugal, job.like_numpy = table, the_settings().delegate, like_numpy
         missing = prepare(job)
         if missing:
             return TINY if job.frugal else missing

@@ -79,9 +79,10 @@ def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 
 prefetch = primitive(emit_prefetch)
 
-# Numba's min, max and // each compile a function or branches of their own; these are one instruction.
+# Numba's min, max, // and conditionals compile to functions or branches; each of these is one instruction.
 least = primitive(lambda builder, a, b: builder.select(builder.icmp_signed("<", a, b), a, b))
 most = primitive(lambda builder, a, b: builder.select(builder.icmp_signed(">", a, b), a, b))
+either = primitive(lambda builder, test, a, b: builder.select(builder.trunc(test, ir.IntType(1)), a, b))
 quotient = primitive(lambda builder, a, b: builder.udiv(a, b))
 ceiling = primitive(lambda builder, a, b: builder.udiv(builder.add(a, builder.sub(b, WORD(1))), b))
 

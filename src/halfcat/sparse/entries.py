@@ -120,6 +120,8 @@ def merge_in_torch(
 def merge(shape: Shape, lists: list[Entries], alpha: float = 1, *, product: bool = False) -> Entries:
     """The sum of one or two lists, of which the last counts ``alpha`` times, or the product of two."""
     values, result = lists[0][1], UNSEEN
+    if len(lists) == 1 and not len(values):
+        return lists[0][0].clone(), values.clone()
     if on_torch.suits_kernels((values,)):
         args: tuple[Any, ...] = (shape, alpha)
         for indices, values in reversed(lists):

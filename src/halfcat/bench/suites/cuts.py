@@ -36,7 +36,7 @@ def numpy_views(x: np.ndarray, dim: int, sizes: list[int] | None) -> Call:
 
 def contest(host: str, x: Any, dim: int, sizes: list[int] | None) -> Contest:
     ours = partial(hc.unstack, x, dim) if sizes is None else partial(hc.split, x, sizes, dim)
-    peers: dict[str, Call]
+    peers: dict[str, Any]
     if host == "torch":
         fused, views = (
             (torch.unbind_copy, torch.unbind) if sizes is None else (torch.split_with_sizes_copy, torch.split)

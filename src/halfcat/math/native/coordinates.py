@@ -12,7 +12,18 @@ from halfcat.cpu.state import Atomic
 from halfcat.cpu.vectors import repeated
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive, words_at
-from halfcat.jit.system import as_tuple, atomic_or, ceiling, incref, least, memcpy, memset, new_tuple, symbol
+from halfcat.jit.system import (
+    as_tuple,
+    atomic_or,
+    ceiling,
+    incref,
+    least,
+    memcpy,
+    memset,
+    most,
+    new_tuple,
+    symbol,
+)
 from halfcat.math.native.call import Call, as_builtin, read_indices, step_of
 from halfcat.math.native.grouping import Groups, bit_length, group, new_groups, pack, release
 from halfcat.math.native.lanes import spans
@@ -124,7 +135,7 @@ def match(job: Call, args: Any) -> int:
     if verdict or row.rank != 1 or wanted.rank != 1 or not (is_dense(row) and is_dense(wanted)):
         return verdict if verdict else UNSEEN
     # Buckets are mostly empty where entries outnumber the keys, so that most need one look and no branch.
-    bits = bit_length(least(2 * wanted.sizes[0] + row.sizes[0], 16 * wanted.sizes[0]))
+    bits = bit_length(least(2 * wanted.sizes[0] + row.sizes[0], most(16 * wanted.sizes[0], 2048)))
     nbytes = 16 * wanted.sizes[0] + (8 << bits)
     memory = borrow(nbytes)
     verdict = pair_up(job, row, wanted, words_at(memory), bits) if memory else NO_MEMORY

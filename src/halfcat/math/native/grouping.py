@@ -12,7 +12,7 @@ from llvmlite import ir
 from halfcat.cpu.state import Atomic
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive, words_at
-from halfcat.jit.system import atomic_or, ceiling, least, memcpy, memset, most, symbol
+from halfcat.jit.system import atomic_or, ceiling, either, least, memcpy, memset, most, symbol
 from halfcat.math.native.nest import THREAD_WORK, borrow, repay, spread
 from halfcat.math.native.picks import index_at, is_below
 from halfcat.plan.table import AXES, words
@@ -117,16 +117,15 @@ def interleave(source: Any, target: Any, split: int, total: int) -> None:
 @compiled
 def keep_shared(entries: Any, total: int, shift: int, split: int) -> int:
     """Keep the segments that have entries from both lists. Returns how many entries are left."""
-    kept = start = 0
-    for end in range(1, total + 1):
-        if end == total or entries[end] >> shift != entries[start] >> shift:
-            mask = (1 << shift) - 1
-            if entries[start] & mask < split <= entries[end - 1] & mask:
-                for i in range(start, end):
-                    entries[kept] = entries[i]
-                    kept += 1
-            start = end
-    return kept
+    kept = start = opened_early = shared = 0
+    key, mask = -1, (1 << shift) - 1
+    for i in range(total):  # without a branch on the data, which would be mispredicted
+        entry = entries[i]
+        opens, early, key = entry >> shift != key, entry & mask < split, entry >> shift
+        kept = either(opens & (shared == 0), start, kept)
+        start, opened_early = either(opens, kept, start), either(opens, early, opened_early)
+        entries[kept], kept, shared = entry, kept + 1, opened_early & (1 - early)
+    return kept if shared else start
 
 
 @compiled

@@ -212,13 +212,18 @@ def choose_movers(nest: Nest) -> int:
 
 
 @compiled
+def outlined(move: copies.Block, rows: int, cols: int, width: int) -> copies.Block:
+    move.rows, move.cols, move.width, move.stream, move.distant = rows, cols, width, 0, 0
+    return move
+
+
+@compiled
 def stage(nest: Nest, block: Block, room: int) -> None:
     """Replace the staged inputs of a block by contiguous copies in ``room``."""
-    move = new_copy()
+    move = outlined(new_copy(), block.rows, block.cols, 2)
     for slot in range(1, OPERANDS):
         if nest.staged >> slot & 1:
             operand, copy = block.operands[slot], room + slot * STAGE_BYTES
-            move.rows, move.cols, move.width, move.stream = block.rows, block.cols, 2, 0
             move.source, move.source_row, move.source_col = operand.at, operand.row, operand.col
             move.target, move.target_row, move.target_col = copy, 2 * block.cols, 2
             call(nest.movers[slot], move)
@@ -226,22 +231,20 @@ def stage(nest: Nest, block: Block, room: int) -> None:
 
 
 @compiled
-def copy_strided(target: int, source: int, count: int, target_step: int, source_step: int) -> None:
-    move = new_copy()
-    move.rows, move.cols, move.width, move.stream = 1, count, 2, 0
-    move.source, move.source_row, move.source_col = source, 0, source_step
-    move.target, move.target_row, move.target_col = target, 0, target_step
+def unstage(source: int, rows: int, cols: int, width: int, target: int, row: int, col: int) -> None:
+    """Copy contiguous results to their places."""
+    move = outlined(new_copy(), rows, cols, width)
+    move.source, move.source_row, move.source_col = source, width * cols, width
+    move.target, move.target_row, move.target_col = target, row, col
     call(the_kernels().addresses[0], move)
 
 
 @compiled
-def unstage(source: int, rows: int, cols: int, width: int, target: int, row: int, col: int) -> None:
-    """Copy contiguous results to their places."""
-    move = new_copy()
-    move.rows, move.cols, move.width, move.stream = rows, cols, width, 0
-    move.source, move.source_row, move.source_col = source, width * cols, width
-    move.target, move.target_row, move.target_col = target, row, col
-    call(kernel_at(RUNS), move)
+def copy_strided(target: int, source: int, count: int, target_step: int, source_step: int) -> None:
+    move = outlined(new_copy(), 1, count, 2)
+    move.source, move.source_row, move.source_col = source, 0, source_step
+    move.target, move.target_row, move.target_col = target, 0, target_step
+    call(the_kernels().addresses[0], move)
 
 
 @compiled

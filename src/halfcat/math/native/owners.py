@@ -16,18 +16,16 @@ from halfcat.jit.system import least, most, prefetch
 from halfcat.math.native.lanes import DOUBLE, spans
 from halfcat.math.native.nest import TARGET, Block, as_block, borrow, repay
 from halfcat.math.native.picks import INDEX, SOURCE, STRETCH, index_at, is_below
-from halfcat.math.native.totals import UNTOUCHED, add_term, row_settler, terms
+from halfcat.math.native.totals import BATCH, UNTOUCHED, add_term, new_halves, row_settler, terms
 from halfcat.plan.verdicts import ACCEPTED, MISFIT, NO_MEMORY
 
-#: Entries whose halves are gathered, and then widened or settled together.
-BATCH = 256
 #: Up to this many places for each entry, a table of owners beats sorting the entries.
 MOST_PLACES = 32
 #: More places than this are asked for ahead of time.
 CACHED_PLACES = 256 * 1024
 
 halves_at, as_owners = pointer_to(c_uint16), pointer_to(c_uint32)
-new_halves, new_places = on_stack(c_uint16, BATCH), on_stack(c_int64, BATCH)
+new_places = on_stack(c_int64, BATCH)
 
 
 @primitive

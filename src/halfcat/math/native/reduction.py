@@ -123,14 +123,18 @@ def fold(job: Call, nest: Nest, inputs: int, divisor: int) -> int:
     bring(nest, 0, KEPT, SHORT)
     bring(nest, 1, FOLDED, SHORT)
     kept, folded = nest.axes[0], nest.axes[1]
-    along = kept.size == 1 or (folded.size >= SHORT and not is_nearer(kept.steps[1], folded.steps[1]))
+    narrow = kept.size < SHORT and folded.size >= LANES  # which would leave most lanes empty
+    along = (
+        kept.size == 1 or narrow or (folded.size >= SHORT and not is_nearer(kept.steps[1], folded.steps[1]))
+    )
+    sharing = kept.size if narrow and is_nearer(kept.steps[1], folded.steps[1]) else 1
     if along:
         swap(nest, 0, 1)
         kept = nest.axes[1]
     for slot in range(1, inputs + 1):
         nest.staged |= (nest.axes[0].steps[slot] != 2 and nest.axes[0].size > 1) << slot
     elements = STAGED_ELEMENTS if nest.staged else TASK_ELEMENTS
-    tile(nest, elements if along else least(TOTALS, elements >> 4), elements)
+    tile(nest, quotient(elements, sharing) & -LANES if along else least(TOTALS, elements >> 4), elements)
     kept.tile = least(kept.tile, TOTALS)
     missing = choose_movers(nest)
     if missing:

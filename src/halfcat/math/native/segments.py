@@ -15,7 +15,7 @@ from halfcat.cpu.state import LANES
 from halfcat.cpu.vectors import Variable, doubles, integers, load, offset, splat
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive
-from halfcat.jit.system import call, ceiling, least, most, prefetch, quotient, symbol
+from halfcat.jit.system import call, ceiling, either, least, most, prefetch, quotient, symbol
 from halfcat.math.native.grouping import Groups, as_groups
 from halfcat.math.native.lanes import DOUBLE, Span, number, rounded, spans, to_doubles
 from halfcat.math.native.nest import KEPT, Block, Nest, as_block, count_cells, locate, new_block, spread
@@ -41,7 +41,6 @@ class Sweep(Structure):
 
 new_sweep, as_sweep, the_task = on_stack(Sweep), pointer_to(Sweep), symbol("halfcat_math_segment_task")
 new_totals = on_stack(c_double, COLUMN_TOTALS)
-either = primitive(lambda builder, test, a, b: builder.select(builder.trunc(test, ir.IntType(1)), a, b))
 
 
 @compiled

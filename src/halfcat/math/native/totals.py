@@ -1,5 +1,6 @@
 """Compiled: the kernel of ``scatter_add``, which keeps a float64 total for each place of a block."""
 
+from ctypes import c_uint16
 from functools import partial
 from typing import Any
 
@@ -8,9 +9,10 @@ from llvmlite import ir
 from halfcat.cpu.state import LANES
 from halfcat.cpu.vectors import doubles, integers, load, splat, store
 from halfcat.jit.compiler import compiled
-from halfcat.jit.structs import WORD, primitive
+from halfcat.jit.structs import WORD, address_of, on_stack, primitive
+from halfcat.jit.system import least
 from halfcat.math.native.lanes import DOUBLE, number, rounded, spans, to_doubles
-from halfcat.math.native.nest import TARGET, as_block, borrow, repay
+from halfcat.math.native.nest import TARGET, as_block, borrow, copy_strided, repay
 from halfcat.math.native.picks import SOURCE, SUMS, unrolled, visitor
 from halfcat.plan.verdicts import NO_MEMORY
 
@@ -18,6 +20,10 @@ from halfcat.plan.verdicts import NO_MEMORY
 SWEEP = 4
 #: The bits of -0.0, which every sum starts from, since adding it changes no value.
 UNTOUCHED = -(1 << 63)
+#: Halves that are gathered from their places, and then widened or settled together.
+BATCH = 256
+
+new_halves = on_stack(c_uint16, BATCH)
 
 
 def terms(kind: int, builder: ir.IRBuilder, raw: ir.Value, alpha: ir.Value) -> ir.Value:
@@ -76,6 +82,18 @@ def scatter_add_unit(kind: int) -> list[Any]:
     add_each = visitor(add, unrolled(add_term, partial(terms, kind)), SOURCE, SUMS)
 
     @compiled
+    def settle_run(target: int, step: int, totals: int, length: int) -> int:
+        if step == 2:
+            return settle_row(target, totals, length)
+        halves = address_of(new_halves())
+        for first in range(0, length, BATCH):
+            count = least(BATCH, length - first)
+            copy_strided(halves, target + first * step, count, 2, step)
+            settle_row(halves, totals + 8 * first, count)
+            copy_strided(target + first * step, halves, count, step, 2)
+        return 0
+
+    @compiled
     def kernel(address: int) -> int:
         block = as_block(address)
         target, sums, extent = block.operands[TARGET], block.operands[SUMS], block.extent
@@ -89,13 +107,13 @@ def scatter_add_unit(kind: int) -> list[Any]:
         sums.at = borrow(8 * runs * length)
         if sums.at == 0:
             return NO_MEMORY
-        if step == 2 and extent <= SWEEP * entries:
+        if extent <= SWEEP * entries:
             clear_row(sums.at, runs * length)
             verdict = add_each(block)
-            if gap == 2 * length:
+            if gap == step * length:
                 runs, length = 1, runs * length
             for run in range(0 if verdict else runs):
-                settle_row(target.at + run * gap, sums.at + 8 * run * length, length)
+                settle_run(target.at + run * gap, step, sums.at + 8 * run * length, length)
         else:
             verdict = clear_each(block) | add_each(block) | settle_each(block)
         repay(sums.at, 8 * runs * length)
