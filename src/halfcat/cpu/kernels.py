@@ -20,6 +20,7 @@ from halfcat.cpu.state import (
     PACKED_TARGET,
     READ_AHEAD,
     STREAMED_RUN,
+    TRANSPOSE,
     UNWEAVE,
     WEAVE,
     Block,
@@ -37,7 +38,7 @@ from halfcat.cpu.vectors import (
 )
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, pointer_to, primitive
-from halfcat.jit.system import ceiling, least, memcpy, prefetch
+from halfcat.jit.system import ceiling, emit_prefetch, least, memcpy, prefetch
 from halfcat.plan.table import KIND_WIDTHS, PIECE_BYTES
 
 #: From this length a run is worth the call and start-up of memcpy.
@@ -46,6 +47,8 @@ LONG_RUN = 2048
 STREAMED_LINES = 256
 #: A loop over fewer elements than this costs more than a pass over the block for each of them.
 FEW = 6
+#: Bytes that a weave fetches ahead in each piece. Trades waiting against room in the first cache.
+PIECE_AHEAD = 256
 #: The side of the small square that a transposition falls back on.
 THIN = 4
 
@@ -260,7 +263,7 @@ def transpose_unit(family: int, width: int, height: int, breadth: int, packed: i
 
     def step(rows: int, cols: int, packed: int) -> Any:
         def build(builder: ir.IRBuilder, *args: ir.Value) -> None:
-            target, target_row, source, source_col, row, col, stream = args
+            target, target_row, source, source_col, row, col, stream, distant = args
             target = builder.add(target, builder.mul(col, WORD(width)))
             source = builder.add(source, builder.mul(row, WORD(width)))
             sources = [
@@ -271,6 +274,10 @@ def transpose_unit(family: int, width: int, height: int, breadth: int, packed: i
                 line(builder, target, target_row, offset(builder, row, i, 1), family == UNWEAVE)
                 for i in range(rows)
             ]
+            if family != TRANSPOSE and packed == PACKED_NEITHER:  # more streams than the CPU can follow
+                with builder.if_then(builder.trunc(distant, ir.IntType(1))):
+                    for at in targets if family == UNWEAVE else sources:
+                        emit_prefetch(builder, builder.add(at, WORD(PIECE_AHEAD)))
             if packed == PACKED_SOURCE:
                 parts = [
                     load(builder, offset(builder, sources[0], i, cols * width), integers(width, cols))
@@ -310,15 +317,8 @@ def transpose_unit(family: int, width: int, height: int, breadth: int, packed: i
             )
             for row in range(0, last_row + rows, rows):
                 for col in range(0, last_col + cols, cols):
-                    one_step(
-                        target,
-                        target_row,
-                        source,
-                        source_col,
-                        least(row, last_row),
-                        least(col, last_col),
-                        stream,
-                    )
+                    down, across = least(row, last_row), least(col, last_col)
+                    one_step(target, target_row, source, source_col, down, across, stream, block.distant)
             return True
 
         return swept

@@ -51,7 +51,8 @@ def trim(limit: int) -> int:
     for age in range(POOL_SLOTS):
         if atomic_load(pool.held) <= limit:
             break
-        block = atomic_swap(address_of(pool.blocks) + 8 * ((oldest + age) % POOL_SLOTS), 0)
+        slot = (oldest + age) % POOL_SLOTS
+        block = atomic_swap(address_of(pool.blocks) + 8 * slot, 0) if pool.blocks[slot] else 0
         if block:
             atomic_add(pool.held, -as_header(block).size)
             unmap_pages(block, as_header(block).size)

@@ -8,7 +8,7 @@ from halfcat.plan.verdicts import KERNEL
 MAX_THREADS = 256
 MAX_KERNELS = 2048  # more than there are keys
 #: Freed blocks that are remembered. One that goes unused while this many others are freed is released.
-POOL_SLOTS = 512
+POOL_SLOTS = 2048
 #: Smaller results come from the host's allocator, which reuses them without system calls.
 POOLED_BYTES = 512 * 1024
 #: From this size malloc maps fresh pages every time, so huge pages gain even with recycling off.
