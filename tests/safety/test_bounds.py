@@ -85,7 +85,8 @@ def test_large_joins_of_narrow_pieces(seed):
     """Those that are put together in bands."""
     rng = np.random.default_rng([9, seed])
     source, target = rng.choice([("u1", "u1"), ("f2", "f2"), ("f2", "f2"), ("f4", "f2"), ("i8", "i8")])
-    widths = rng.integers(1, rng.choice([4, 40, 400]), rng.choice([2, 3, 9, 60]))
+    widths = rng.integers(1, rng.choice([4, 40, 400]), rng.choice([2, 3, 9, 60][2 * (seed % 4 == 3) :]))
+    widths[:] = 1 if seed % 4 == 3 else widths
     middle, layout = int(rng.choice([1, 1, 7, 300])), draw_layout(rng, NumPy, 3)
     rows = (STREAM_BYTES // np.dtype(target).itemsize) // (middle * int(widths.sum())) + 2
     layout[0].sort()

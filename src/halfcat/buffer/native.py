@@ -40,10 +40,8 @@ def copy_into(table: Table, room: View, end: int) -> int:
         whole[d].stride = room.strides[d] * room.unit * (size != 1)
     if not fits:
         return MISFIT
-    table.address, table.whole.element = (
-        room.address + end * room.strides[table.axis] * room.unit,
-        room.element,
-    )
+    table.address = room.address + end * room.strides[table.axis] * room.unit
+    table.whole.element = room.element
     job.table, job.frugal = table, 1
     return UNSEEN if prepare(job) else FAILED if execute(job) else ACCEPTED
 

@@ -4,8 +4,9 @@ from ctypes import c_uint8
 from typing import Any
 
 from halfcat.cpu.choice import the_kernels
-from halfcat.cpu.schedule import LONG_BAND_BYTES, STAGED_BYTES, schedule
+from halfcat.cpu.schedule import STAGED_BYTES, schedule
 from halfcat.cpu.state import CACHE_LINE, STREAMED_RUN, Block, Job
+from halfcat.cpu.tiles import LONG_BAND_BYTES
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to
 from halfcat.jit.system import atomic_or, call, ceiling, least, memcpy, most, prefetch, quotient
@@ -57,7 +58,7 @@ def copy_box(job: Job, number: int, band: int) -> int:
     rank, axis, cut, whole, pieces = table.rank, table.axis, table.cut, table.whole.dims, table.pieces
     corner, sizes, index, block = new_axes(), new_axes(), new_axes(), new_block()
     block.width, block.stream = table.whole.element & WIDTH_MASK, 0 if band else job.stream
-    block.distant = 0 if band else job.distant
+    block.distant = 0 if band and not job.woven else job.distant
     origin, runs = table.address, the_kernels().addresses[0]
     for d in range(rank - 1, -1, -1):
         tiles = ceiling(whole[d].size, job.tile[d]) if number else 1

@@ -151,15 +151,16 @@ def start() -> None:
 
 
 def _unit_of(key: int) -> tuple[Any, ...]:
+    """The module of a kernel, its unit and the unit's parameters."""
     family = key & state.FAMILY_MASK
     first, second, third, fourth = (key // place % 256 for place in state.PARAMETERS)
     if family == state.RUNS:
-        return ("runs_unit",)
+        return "runs", "runs_unit"
     if family == state.LINE:
-        return ("line_unit", first, second - state.STEP_BIAS)
+        return ("lines", "line_unit", first, second - state.STEP_BIAS)
     if family == state.CONVERT:
-        return ("convert_unit", first, second, third)
-    return ("transpose_unit", family, first, second, third, fourth)
+        return ("lines", "convert_unit", first, second, third)
+    return ("transposes", "transpose_unit", family, first, second, third, fourth)
 
 
 def load_kernel(key: int) -> None:
@@ -167,6 +168,7 @@ def load_kernel(key: int) -> None:
 
     with loader.lock:
         if key not in kernels.keys[: kernels.count]:
-            (address,) = loader.load("halfcat.cpu.kernels", *_unit_of(key)).values()
+            module, *unit = _unit_of(key)
+            (address,) = loader.load(f"halfcat.cpu.kernels.{module}", *unit).values()
             kernels.keys[kernels.count], kernels.addresses[kernels.count] = key, address
             kernels.count, kernels.spared = kernels.count + 1, 0

@@ -55,11 +55,8 @@ class Tasks(Structure):
 
 the_team, hire = symbol("halfcat_team", Team), symbol("halfcat_hire")
 new_tasks, as_tasks = on_stack(Tasks), pointer_to(Tasks)
-wait, wake, step_aside = (
-    extern("PyThread_acquire_lock"),
-    extern("PyThread_release_lock"),
-    extern("sched_yield"),
-)
+wait, wake = extern("PyThread_acquire_lock"), extern("PyThread_release_lock")
+step_aside = extern("sched_yield")
 
 
 @compiled

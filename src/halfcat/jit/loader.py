@@ -31,8 +31,8 @@ lock = threading.RLock()
 hold_across_fork(lock)
 
 _PACKAGE = Path(__file__).parents[1]
-# The folders that any unit may draw code or constants from. A unit's own folder counts as well.
-_SHARED_SOURCES = ("jit", "plan", "cpu", "hosts")
+# The folders and modules that any unit may draw code or constants from. A unit's own folder counts as well.
+_SHARED_SOURCES = ("settings", "jit", "plan", "cpu", "hosts")
 _DIGEST_BYTES = 32
 _METH_FASTCALL = 0x80
 
@@ -78,9 +78,9 @@ def _engine() -> llvm.ExecutionEngine:
 
 
 @cache
-def _source_digest(folder: str) -> bytes:
+def _source_digest(name: str) -> bytes:
     digest = hashlib.sha256()
-    for path in sorted((_PACKAGE / folder).rglob("*.py")):
+    for path in sorted([*_PACKAGE.glob(f"{name}.py"), *_PACKAGE.glob(f"{name}/**/*.py")]):
         digest.update(path.read_bytes())
     return digest.digest()
 
@@ -123,7 +123,7 @@ def load(module: str, unit: str, *parameters: Any) -> dict[str, int]:
     with lock:
         key = (module, unit, parameters)
         if key not in _loaded:
-            sources = [_source_digest(folder) for folder in (*_SHARED_SOURCES, module.split(".")[1])]
+            sources = [_source_digest(name) for name in (*_SHARED_SOURCES, module.split(".")[1])]
             identity = (key, sources, cpu(), sys.version, sys.abiflags, llvmlite.__version__)
             tag = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
             root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir()

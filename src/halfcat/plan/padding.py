@@ -57,12 +57,8 @@ def add_fills(table: Table, fill: int, left: int) -> int:
                 empty |= size == 0
             if not empty:
                 box = boxes[count]
-                box.address, box.start, box.extent, box.form = (
-                    piece.address if k == rank else fill,
-                    i,
-                    1,
-                    form,
-                )
+                box.address, box.start = piece.address if k == rank else fill, i
+                box.extent, box.form = 1, form
                 count, at = count + 1, at + table.form_bytes
     free(table.pieces)
     table.pieces, table.count, table.forms, table.forms_end = boxes, count, forms, at

@@ -151,10 +151,8 @@ def natives(layout: Layout) -> tuple[Any, ...]:
         ):
             return UNSEEN
         sizes = words_at(address_of(impl) + 8 * (rank_at + 1) if rank <= INLINE_RANK else impl[rank_at + 1])
-        element, strides = (
-            the_elements().by_number[number],
-            words_at(address_of(sizes) + 8 * most(rank, INLINE_RANK)),
-        )
+        element = the_elements().by_number[number]
+        strides = words_at(address_of(sizes) + 8 * most(rank, INLINE_RANK))
         view.element, view.unit = element, element & WIDTH_MASK
         view.address = storage[data_at] + impl[offset_at] * view.unit
         view.rank, view.sizes, view.strides, the_team().for_torch = rank, sizes, strides, 1

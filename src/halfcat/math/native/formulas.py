@@ -50,10 +50,8 @@ def _rest(builder: ir.IRBuilder, size: ir.Value, divisor: ir.Value) -> ir.Value:
 def fmod(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     """The exact remainder with the sign of ``a``, by long division where the quotient is huge."""
     size, divisor = Variable(builder, lanewise(builder, "fabs", a)), lanewise(builder, "fabs", b)
-    base, multiple = (
-        splat(a.type, 2.0 ** (51 if a.type.element == DOUBLE else 22)),
-        Variable(builder, divisor),
-    )
+    base = splat(a.type, 2.0 ** (51 if a.type.element == DOUBLE else 22))
+    multiple = Variable(builder, divisor)
 
     def too_small() -> ir.Value:
         larger = builder.fmul(multiple.get(), base)
@@ -78,10 +76,8 @@ def remainder(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
 
 def _ordered(builder: ir.IRBuilder, raw: ir.Value, kind: int) -> tuple[ir.Value, ir.Value]:
     """Signed integers in the order of the values, with both zeros at 0, and a mask of the NaNs."""
-    size, negative = (
-        builder.and_(raw, splat(raw.type, SIGN - 1)),
-        builder.icmp_signed("<", raw, splat(raw.type, 0)),
-    )
+    size = builder.and_(raw, splat(raw.type, SIGN - 1))
+    negative = builder.icmp_signed("<", raw, splat(raw.type, 0))
     is_nan = builder.icmp_signed(">", size, splat(raw.type, INFINITY[kind]))
     return builder.select(negative, builder.neg(size), size), is_nan
 

@@ -205,11 +205,8 @@ def add_indexed(job: Call, nest: Nest, copy: int, check: int) -> int:
     groups, folded = new_groups(), nest.axes[1]
     given = groups.lists[1]
     groups.rank, groups.sizes[0], groups.lists[0].count = 1, nest.origin.extent, 0
-    given.address, given.count, given.entry_step = (
-        nest.origin.operands[INDEX].at,
-        folded.size,
-        folded.steps[INDEX],
-    )
+    given.address, given.count = nest.origin.operands[INDEX].at, folded.size
+    given.entry_step = folded.steps[INDEX]
     sorts = suits_sorting(nest) and pack(groups)
     owned = has_few_entries(nest) and folds_inside(nest)
     verdict = need(job, INDEX_ADD, nest.axes[0].size == 1) if sorts else need(job, SCATTER_ADD, owned)

@@ -98,12 +98,8 @@ def write_result(job: Call, nest: Nest, groups: Groups) -> int:
         return NO_MEMORY
     write_indices(groups, indices.address)
     target = nest.origin.operands[TARGET]
-    target.at, target.row, target.jump, nest.axes[0].steps[TARGET] = (
-        values.address,
-        2 * nest.axes[0].size,
-        0,
-        2,
-    )
+    target.at, target.row = values.address, 2 * nest.axes[0].size
+    target.jump, nest.axes[0].steps[TARGET] = 0, 2
     return sum_segments(nest, groups, job.kernel.main)
 
 

@@ -138,12 +138,8 @@ def nonzero(job: Call, args: Any, count: int) -> int:
             return UNSEEN
         sizes[d], elements = x.sizes[d], elements * x.sizes[d]
     tasks = ceiling(elements, CHUNK)
-    search.address, search.elements, search.rank, search.sizes = (
-        x.address,
-        elements,
-        x.rank,
-        address_of(sizes),
-    )
+    search.address, search.elements = x.address, elements
+    search.rank, search.sizes = x.rank, address_of(sizes)
     search.before = borrow(8 * (tasks + 1))
     verdict = find(job, search, tasks) if address_of(search.before) else NO_MEMORY
     repay(address_of(search.before), 8 * (tasks + 1))

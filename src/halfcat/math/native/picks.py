@@ -155,10 +155,8 @@ def visitor(act: Any, head: Any = None, plain: int = SOURCE, indexed: int = TARG
                     i = index_at(at + col * index_col, wrap)
                     if not is_below(i, extent):
                         return MISFIT
-                    into, out_of = (
-                        to + col * target_col + i * target_jump,
-                        start + col * source_col + i * source_jump,
-                    )
+                    into = to + col * target_col + i * target_jump
+                    out_of = start + col * source_col + i * source_jump
                     action(into, out_of, total + col * sums_col + i * sums_jump, alpha)
                 first = end
         return ACCEPTED
@@ -172,14 +170,8 @@ def row_visitor(act: Any) -> Any:
     @compiled
     def visit(block: Block) -> int:
         target, source, index = block.operands[TARGET], block.operands[SOURCE], block.operands[INDEX]
-        rows, cols, wrap, extent, picks, step = (
-            block.rows,
-            block.cols,
-            block.wrap,
-            block.extent,
-            index.at,
-            index.row,
-        )
+        rows, cols, wrap = block.rows, block.cols, block.wrap
+        extent, picks, step = block.extent, index.at, index.row
         to, target_row, target_col, target_jump = target.at, target.row, target.col, target.jump
         start, source_row, source_col, source_jump = source.at, source.row, source.col, source.jump
         base, jump = (start, source_jump) if source_jump else (to, target_jump)

@@ -68,10 +68,8 @@ def segment_unit(operation: int, single_column: int, kind: int) -> list[Any]:
             with cgutils.for_range(builder, count) as loop:
                 position = builder.and_(load(builder, offset(builder, entries, 8, loop.index), WORD), mask)
                 early = builder.icmp_signed("<", position, split)
-                base, step = (
-                    builder.select(early, first, second),
-                    builder.select(early, first_step, second_step),
-                )
+                base = builder.select(early, first, second)
+                step = builder.select(early, first_step, second_step)
                 term = to_doubles(builder, span.load(builder.add(base, builder.mul(position, step))), kind)
                 if operation == INTERSECT:
                     other.set(builder.fadd(other.get(), builder.select(early, nothing, term)))
@@ -94,12 +92,8 @@ def segment_unit(operation: int, single_column: int, kind: int) -> list[Any]:
     def kernel(address: int, groups_address: int, begin: int, end: int) -> int:
         block, groups = as_block(address), as_groups(groups_address)
         target, cols, alpha = block.operands[0], block.cols, block.alpha
-        entries, starts, shift, split = (
-            groups.entries,
-            groups.starts,
-            groups.position_bits,
-            groups.lists[0].count,
-        )
+        entries, starts = groups.entries, groups.starts
+        shift, split = groups.position_bits, groups.lists[0].count
         first, first_step, second_step = block.operands[2].at, block.operands[2].jump, block.operands[1].jump
         second, mask, last = block.operands[1].at - split * second_step, (1 << shift) - 1, starts[end] - 1
         for segment in range(begin, end):
@@ -145,11 +139,8 @@ def column_unit(kind: int) -> list[Any]:
             clear_row(totals, count)
             for i in range(groups.starts[first], groups.starts[first + count]):
                 entry = entries[i]
-                total, key, position = (
-                    total + 8 * (entry >> shift != key),
-                    entry >> shift,
-                    entry & (1 << shift) - 1,
-                )
+                total, key = total + 8 * (entry >> shift != key), entry >> shift
+                position = entry & (1 << shift) - 1
                 add(total, row_of(block, split, position), either(position < split, ONE, block.alpha))
             round_row(block.operands[0].at + 2 * first, totals, count)
         return 0
@@ -173,10 +164,8 @@ def sum_segments(nest: Nest, groups: Groups, kernel: int) -> int:
     if groups.count == 0:
         return 0
     nest.kernel, across.tile = kernel, least(across.size, BLOCK_COLS)
-    cells, work = (
-        count_cells(nest, KEPT),
-        groups.starts[groups.count] * (across.tile * ELEMENT_COST + ENTRY_COST),
-    )
+    cells = count_cells(nest, KEPT)
+    work = groups.starts[groups.count] * (across.tile * ELEMENT_COST + ENTRY_COST)
     sweep.nest, sweep.groups = address_of(nest), address_of(groups)
     sweep.batch = ceiling(groups.count, most(quotient(work, TASK_WORK), 1))
     sweep.parts = ceiling(groups.count, sweep.batch)
