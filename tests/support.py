@@ -136,6 +136,11 @@ def laid_out(rng, host, shape, dtype, layout):
     return host.broadcast(view, tuple(shape)) if 0 in steps else view, base
 
 
+def draw_cast(rng, source):
+    """A dtype that a join may cast ``source`` to. Old releases of ml_dtypes refuse bfloat16 to float16."""
+    return str(rng.choice([name for name in CASTABLE[1:] if np.can_cast(source, name, "same_kind")]))
+
+
 def fenced(rng, x):
     """A copy of ``x``, with its strides, whose first or last byte touches a page that nobody may use."""
     if isinstance(x, torch.Tensor):

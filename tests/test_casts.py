@@ -13,9 +13,8 @@ KINDS = [*FLOATS, "uint8", "int32", "int64"]
 PAIRS = [(source, target) for source in KINDS for target in FLOATS]
 PAIRS += [(source, target) for source in KINDS[4:] for target in KINDS[5:]]
 
-#: NumPy refuses the first, and the others are left to ml_dtypes.
-NOT_FOR_NUMPY = {("bfloat16", "float16"), *((source, "bfloat16") for source in ("float64", "int32", "int64"))}
-NUMPY_PAIRS = [pair for pair in PAIRS if pair not in NOT_FOR_NUMPY]
+LEFT_TO_ML_DTYPES = [(source, "bfloat16") for source in ("float64", "int32", "int64")]
+NUMPY_PAIRS = [pair for pair in PAIRS if pair not in LEFT_TO_ML_DTYPES and np.can_cast(*pair, "same_kind")]
 
 
 def patterns(dtype):

@@ -2,7 +2,18 @@
 
 import numpy as np
 import pytest
-from support import CASTABLE, DTYPES, SEEDS, as_numpy, assert_same, dense, draw_layout, draw_shape, laid_out
+from support import (
+    CASTABLE,
+    DTYPES,
+    SEEDS,
+    as_numpy,
+    assert_same,
+    dense,
+    draw_cast,
+    draw_layout,
+    draw_shape,
+    laid_out,
+)
 
 import halfcat as hc
 
@@ -46,7 +57,10 @@ def test_joins_match_the_host(host, seed):
 def test_casts_match_the_host(host, seed):
     rng = np.random.default_rng([2, seed])
     for _ in range(DRAWS):
-        inputs, dim, stack = draw_join(rng, host, rng.choice(CASTABLE, 2))
+        sources = rng.choice(CASTABLE, 2)
+        if host.name == "numpy" and not np.can_cast("bfloat16", "float16", "same_kind"):
+            sources[sources == "bfloat16"] = "float32"
+        inputs, dim, stack = draw_join(rng, host, sources)
         ours, theirs = joins(host, stack)
         assert_same(ours(inputs, dim), theirs(inputs, dim), any_nan=host.name == "torch")
         target = str(rng.choice(CASTABLE[1:]))
@@ -88,7 +102,7 @@ def test_out_is_filled_and_nothing_around_it(host, seed):
     rng = np.random.default_rng([3, seed])
     for _ in range(DRAWS):
         source = str(rng.choice(DTYPES))
-        target = str(rng.choice(CASTABLE[1:])) if source in CASTABLE and rng.random() < 0.4 else source
+        target = draw_cast(rng, source) if source in CASTABLE and rng.random() < 0.4 else source
         inputs, dim, stack = draw_join(rng, host, [source])
         ours, theirs = joins(host, stack)
         expected = host.cast(theirs(inputs, dim), target)

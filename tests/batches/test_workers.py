@@ -251,7 +251,7 @@ def test_pin_memory_reads_batches_in_a_thread_of_its_own(monkeypatch):
         monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda: torch.device("cuda"))
         monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
         monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: None)
-        monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+        monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor, *device: tensor.clone())
     batches = iter(loader(samples(60), pin_memory=True))
     kept = [next(batches) for _ in range(30)]
     assert all(map(is_intact, kept))

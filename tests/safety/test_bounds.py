@@ -2,7 +2,18 @@
 
 import numpy as np
 import pytest
-from support import CASTABLE, SEEDS, NumPy, assert_same, dense, draw_layout, draw_shape, fenced, laid_out
+from support import (
+    CASTABLE,
+    SEEDS,
+    NumPy,
+    assert_same,
+    dense,
+    draw_cast,
+    draw_layout,
+    draw_shape,
+    fenced,
+    laid_out,
+)
 
 import halfcat as hc
 from halfcat import pad_stack
@@ -23,7 +34,7 @@ def test_no_access_outside_the_arrays(seed):
     for _ in range(40):
         rank, count = int(rng.integers(1, 5)), int(rng.choice([1, 2, 3, 5, 17]))
         source = str(rng.choice([*CASTABLE, "int64"]))
-        target = str(rng.choice(CASTABLE[1:])) if source in CASTABLE and rng.random() < 0.3 else source
+        target = draw_cast(rng, source) if source in CASTABLE and rng.random() < 0.3 else source
         shape, layout = draw_shape(rng, rank, int(rng.choice([300, 50_000]))), draw_layout(rng, NumPy, rank)
         inputs = [draw(shape, source, layout) for _ in range(count)]
         dim = int(rng.choice([rank, rng.integers(rank)]))

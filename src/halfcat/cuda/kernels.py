@@ -120,12 +120,17 @@ def _locate(table, box, rank, tile, lane):
 
 
 @triton.jit
+def _flat(matrix):
+    return tl.reshape(matrix, [matrix.shape[0] * matrix.shape[1]])
+
+
+@triton.jit
 def _vectors(first, jump, repeat, width: tl.constexpr, vector: tl.constexpr):
     """Pointers by vector and word, to vectors that are aligned to their own size.
 
     Repeats and lanes are one axis. Given two, releases of Triton differ in which they spread a warp along.
     """
-    starts = tl.ravel(first[None, :] + repeat[:, None] * jump).to(word_pointer(width))
+    starts = _flat(first[None, :] + repeat[:, None] * jump).to(word_pointer(width))
     words = tl.arange(0, vector * ((width + 7) // 8))
     return tl.multiple_of(starts, vector * width)[:, None] + words[None, :]
 
@@ -138,7 +143,7 @@ def _copy_rows(
     lead = box + AXES
     bits = tl.load(lead + BITS).to(tl.int32)
     repeat = tl.arange(0, 1 << repeat_bits(vector * VECTOR_BYTES // widest(kind, width)))
-    mask = tl.ravel((repeat << bits)[:, None] < left[None, :])[:, None]
+    mask = _flat((repeat << bits)[:, None] < left[None, :])[:, None]
     sources = _vectors(source, tl.load(lead + SOURCE_STEP) << bits, repeat, source_width(kind, width), vector)
     targets = _vectors(target, tl.load(lead + TARGET_STEP) << bits, repeat, width, vector)
     tl.store(targets, _cast(tl.load(sources, mask), kind, to), mask)

@@ -55,6 +55,9 @@ class Desk:
         self.engine = engine
 
     def join(self, pieces: list[np.ndarray], axis: int, whole: np.ndarray) -> None:
+        # Some releases of ml_dtypes let no join cast from one of their types to float16.
+        refused = {own for own in {x.dtype for x in pieces} if not NUMPY.can_cast(own, whole.dtype)}
+        pieces = [x.astype(whole.dtype) if x.dtype in refused else x for x in pieces] if refused else pieces
         (cat if self.engine else np.concatenate)(pieces, axis, out=whole)
 
     def cut(self, whole: np.ndarray, axis: int, pieces: list[np.ndarray]) -> None:

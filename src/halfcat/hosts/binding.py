@@ -5,6 +5,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import combinations
 from typing import Any
 
 from halfcat import settings
@@ -124,8 +125,13 @@ class Binding(ABC):
             elements.by_number[code >> NUMBER_SHIFT] = code
             dtypes.setdefault(code >> KIND_SHIFT & KIND_MASK, dtype)
         del dtypes[OPAQUE]
+        clashes = [
+            1 << a | 1 << b for a, b in combinations(dtypes, 2) if self.promote(dtypes[a], dtypes[b]) is None
+        ]
         for kinds in range(2, 1 << KINDS, 2):
-            if members := [dtype for kind, dtype in dtypes.items() if kinds >> kind & 1]:
+            members = [dtype for kind, dtype in dtypes.items() if kinds >> kind & 1]
+            # With a pair that has no common dtype, the outcome depends on the order of the inputs.
+            if members and not any(kinds & pair == pair for pair in clashes):
                 elements.promoted[kinds] = codes.get(reduce(self.promote, members), 0)
         for target in dtypes.keys() - {UINT8}:
             sources = (kind for kind, dtype in dtypes.items() if self.kernels_cast(dtype, dtypes[target]))

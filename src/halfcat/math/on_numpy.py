@@ -111,7 +111,7 @@ def _narrowed(wide: Any, dtype: Any) -> Any:
     if wide is np.ma.masked:
         return wide
     if dtype != np.float16:  # ml_dtypes may cast by way of float32
-        wide = ops.rounded_to_odd(wide.view(np.int64)).view(np.float64)
+        wide = ops.ready_to_round(np, wide, wide)
     return wide.astype(dtype)
 
 

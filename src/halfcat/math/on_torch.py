@@ -90,11 +90,7 @@ def widened(x: torch.Tensor) -> torch.Tensor:
 
 def narrowed(wide: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """Round once, and differentiably, where torch's own cast would round to float32 first."""
-    if wide.dtype == torch.float64 and not torch.jit.is_tracing():  # a trace cannot hold a view of the bits
-        plain = wide.detach()
-        excess = plain - ops.rounded_to_odd(plain.view(torch.int64)).view(torch.float64)
-        wide = wide - excess.nan_to_num(0.0)
-    return wide.to(dtype)
+    return (ops.ready_to_round(torch, wide, wide.detach()) if wide.dtype == torch.float64 else wide).to(dtype)
 
 
 def _itself(operation: Operation, args: Arguments) -> Any:

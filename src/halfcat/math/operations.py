@@ -61,6 +61,11 @@ def is_number(value: object) -> bool:
     return type(value) in (float, int, bool, complex)
 
 
-def rounded_to_odd(bits: Any) -> Any:
-    """Float64 values, given and returned as int64 arrays, made ready for a cast by way of float32."""
-    return (bits | (bits & state.DROPPED_BITS) + state.DROPPED_BITS) & ~state.DROPPED_BITS
+def ready_to_round(library: Any, wide: Any, plain: Any) -> Any:
+    """Float64 values moved so that a cast by way of float32 rounds them once. ``plain`` has no gradient.
+
+    Each goes to its nearest value of 13 bits, which every tie is, and a little way back.
+    """
+    large = plain * 2.0**40 + plain
+    rest = plain - (large - (large - plain))
+    return wide - (library.nan_to_num(rest - library.sign(rest) * abs(plain) * 2.0**-14) + 0.0)

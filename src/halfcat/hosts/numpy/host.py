@@ -100,7 +100,7 @@ class NumPyHost(Host):
 
     def promote(self, first: Any, second: Any) -> Any:
         try:
-            return None if first is None else np.promote_types(first, second)
+            return np.promote_types(first, second)
         except TypeError:
             return None
 

@@ -35,10 +35,6 @@ VARIANTS, HALF_KINDS = 6, 2
 SHORTCUT = 3
 SLOTS = (INTERSECT + 1) * VARIANTS * HALF_KINDS
 
-#: The bits of a float64 below its 13 leading ones, which are two more than a half has. Rounding them away
-#: to odd gives a float32 on the same side of every tie, so a cast by way of float32 then rounds only once.
-DROPPED_BITS = (1 << 40) - 1
-
 
 class Kernel(Structure):
     """The functions of one unit, in the order that it lists them. ``main`` is 0 until it is loaded."""
