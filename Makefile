@@ -1,13 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench gpu
+.PHONY: demo test checked lint bench gpu
 
 demo: .venv/installed
 	$(BIN)/halfcat bench --quick
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q
+
+# The kernels compiled with checks of their fixed arrays, under the random tests.
+checked: .venv/installed-dev
+	NUMBA_BOUNDSCHECK=1 HALFCAT_TEST_SEEDS=$${HALFCAT_TEST_SEEDS:-1} $(BIN)/pytest -q \
+		tests/safety/test_bounds.py tests/safety/test_sweep.py -k "not gigabytes and not billion"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

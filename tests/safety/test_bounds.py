@@ -6,6 +6,7 @@ from support import (
     CASTABLE,
     SEEDS,
     NumPy,
+    as_numpy,
     assert_same,
     dense,
     draw_cast,
@@ -18,6 +19,7 @@ from support import (
 import halfcat as hc
 from halfcat import pad_stack
 from halfcat.cpu.schedule import STREAM_BYTES
+from halfcat.plan.table import MAX_RANK
 
 pytestmark = pytest.mark.usefixtures("kernels_only")
 
@@ -116,3 +118,15 @@ def test_strided_work_past_two_billion_elements():
         assert_same(result[-3:], x[-3:].copy())
         assert_same(result[:, -1].copy(), x[:, -1].copy())
         del result
+
+
+def test_the_highest_rank_that_the_kernels_take(host):
+    rng, shape = np.random.default_rng(10), [2] * 12 + [1] * (MAX_RANK - 12)
+    x = host.permute(dense(rng, host, shape, "int16"), tuple(rng.permutation(MAX_RANK).tolist()))
+    for dim in (0, 7, -1):
+        assert as_numpy(hc.cat([x, x], dim)).tobytes() == np.concatenate([as_numpy(x)] * 2, dim).tobytes()
+        assert as_numpy(hc.stack([x, x], dim)).tobytes() == np.stack([as_numpy(x)] * 2, dim).tobytes()
+        assert as_numpy(hc.unstack(x, dim)[0]).tobytes() == as_numpy(x).take(0, dim).tobytes()
+    assert as_numpy(pad_stack([x])).tobytes() == as_numpy(x).tobytes()
+    ones = host.cast(x == x, "float16")
+    assert float(hc.math.sum(hc.math.sum(hc.math.add(ones, ones), (0, 5)))) == 2**13

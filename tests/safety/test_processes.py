@@ -73,8 +73,24 @@ def test_processes_share_a_cold_cache_and_a_damaged_file_is_rebuilt(tmp_path):
 def test_no_folder_need_be_writable(tmp_path):
     """A path below a file cannot be written even by root. Numba's own switches must not matter either."""
     (tmp_path / "file").touch()
-    run_python(JOIN, NUMBA_CACHE_DIR=str(tmp_path / "file"), NUMBA_DISABLE_JIT="1", NUMBA_BOUNDSCHECK="1")
+    run_python(JOIN, NUMBA_CACHE_DIR=str(tmp_path / "file"), NUMBA_DISABLE_JIT="1")
     assert not list(Path(hc.__file__).parent.rglob("*.nb[ic]"))
+
+
+def test_bounds_checking_stops_an_overrun(tmp_path):
+    program = """
+        import ctypes, os, signal
+        from halfcat.jit import loader
+        from halfcat.plan.table import AXES
+        address = loader.load("safety.overrun", "poke_unit")["poke"]
+        poke = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)
+        poke(AXES - 1)
+        if not (child := os.fork()):
+            os._exit(poke(AXES))
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGABRT
+    """
+    tests = str(Path(__file__).parents[1])
+    run_python(program, NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path), PYTHONPATH=tests)
 
 
 def test_a_cpu_without_vector_extensions():

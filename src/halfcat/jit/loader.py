@@ -30,6 +30,8 @@ from halfcat.settings import hold_across_fork
 lock = threading.RLock()
 hold_across_fork(lock)
 
+CHECKS_BOUNDS = os.environ.get("NUMBA_BOUNDSCHECK") == "1"
+
 _PACKAGE = Path(__file__).parents[1]
 # The folders and modules that any unit may draw code or constants from. A unit's own folder counts as well.
 _SHARED_SOURCES = ("settings", "jit", "plan", "cpu", "hosts")
@@ -124,7 +126,7 @@ def load(module: str, unit: str, *parameters: Any) -> dict[str, int]:
         key = (module, unit, parameters)
         if key not in _loaded:
             sources = [_source_digest(name) for name in (*_SHARED_SOURCES, module.split(".")[1])]
-            identity = (key, sources, cpu(), sys.version, sys.abiflags, llvmlite.__version__)
+            identity = (key, sources, cpu(), CHECKS_BOUNDS, sys.version, sys.abiflags, llvmlite.__version__)
             tag = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
             root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir()
             path = Path(root, "halfcat", f"{unit}-{tag}")

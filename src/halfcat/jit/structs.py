@@ -1,7 +1,8 @@
 """C structs in compiled code: a ctypes declaration gives Numba named fields at a raw address.
 
 ``pointer_to(Piece)(address).extent`` loads a field and assigning to it stores. Integers of any width
-read as int64. A field that is an array or a pointer is indexed as in C, without bounds checks.
+read as int64. A field that is an array or a pointer is indexed as in C. With ``NUMBA_BOUNDSCHECK=1``, an
+index outside an array of fixed length, in a struct or on the stack, ends the process.
 """
 
 import ctypes
@@ -15,15 +16,20 @@ from numba.core import cgutils, imputils
 from numba.core.typing import templates
 from numba.extending import intrinsic, models, register_model
 
+from halfcat.jit.loader import CHECKS_BOUNDS
+
 WORD = ir.IntType(64)
 
 
 class Pointer(types.Type):
-    """The address of one or more values of a ctypes type."""
+    """The address of values of a ctypes type: of ``length`` of them, if that is known and is checked."""
 
-    def __init__(self, target: Any) -> None:
-        self.target = target
-        super().__init__(f"{target.__module__}.{target.__name__}*")
+    def __init__(self, target: Any, length: int = 0) -> None:
+        self.target, self.length = target, length if CHECKS_BOUNDS else 0
+        super().__init__(f"{target.__module__}.{target.__name__}[{self.length or ''}]")
+
+    def unify(self, context: Any, other: Any) -> "Pointer | None":
+        return Pointer(self.target) if isinstance(other, Pointer) and other.target is self.target else None
 
 
 @register_model(Pointer)
@@ -40,7 +46,7 @@ def _numba_type(ctype: Any) -> Any:
     if issubclass(ctype, ctypes.Structure):
         return Pointer(ctype)
     if issubclass(ctype, ctypes.Array | ctypes._Pointer):
-        return Pointer(ctype._type_)
+        return Pointer(ctype._type_, getattr(ctype, "_length_", 0))
     return types.int64
 
 
@@ -67,6 +73,11 @@ def _field(builder: ir.IRBuilder, pointer: Pointer, address: ir.Value, name: str
 
 
 def _item(builder: ir.IRBuilder, pointer: Pointer, address: ir.Value, i: ir.Value) -> tuple[ir.Value, Any]:
+    if pointer.length:
+        with builder.if_then(builder.icmp_unsigned(">=", i, WORD(pointer.length)), likely=False):
+            builder.call(
+                cgutils.get_or_insert_function(builder.module, ir.FunctionType(WORD, []), "abort"), []
+            )
     return builder.add(address, builder.mul(i, WORD(ctypes.sizeof(pointer.target)))), pointer.target
 
 
@@ -112,6 +123,7 @@ def _set_item(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) ->
     _store(builder, *_item(builder, signature.args[0], *args[:2]), args[2])
 
 
+@imputils.lower_cast(Pointer, Pointer)
 @imputils.lower_cast(types.Integer, Pointer)
 def _from_address(context: Any, builder: ir.IRBuilder, integer: Any, pointer: Pointer, address: Any) -> Any:
     """Lets an address be assigned to a pointer field."""
@@ -149,7 +161,7 @@ def on_stack(ctype: Any, count: int = 1) -> Any:
         room.align = 64
         return builder.ptrtoint(room, WORD)
 
-    return primitive(build, Pointer(ctype))
+    return primitive(build, Pointer(ctype, count))
 
 
 address_of = primitive(lambda builder, pointer: pointer)
