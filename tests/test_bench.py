@@ -1,6 +1,7 @@
 """The benchmark runs, reports and refuses wrong results. No test here depends on a time."""
 
 import json
+import re
 from importlib import import_module
 from itertools import islice
 
@@ -19,6 +20,17 @@ def test_the_command_prints_a_table_and_writes_its_files(tmp_path):
     assert done.exit_code == 0 and "GB/s" in done.output and "over the host" in done.output
     assert {row["host"] for row in json.loads(report.read_text())["rows"]} == {"numpy", "torch"}
     assert chart.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_worst_cases_are_ranked(tmp_path):
+    done = CliRunner().invoke(
+        app, ["bench", "growth", "--quick", "--worst", "2", "--json", str(tmp_path / "all")]
+    )
+    rows = [row for row in json.loads((tmp_path / "all").read_text())["rows"] if row["ours"] > 20e-6]
+    lowest = sorted(min(row["peers"].values()) / row["ours"] for row in rows)[:2]
+    assert [float(ratio) for ratio in re.findall(r"(\d+\.\d+)x ", done.output)] == pytest.approx(
+        lowest, abs=0.06
+    )
 
 
 def test_it_runs_without_torch():

@@ -69,6 +69,11 @@ def test_torch_compile_can_run_a_loop_of_appends(any_path):
     assert [step(torch.ones(1)).item() for _ in range(3)] == [3, 5, 7]
 
 
+def test_a_first_append_compiles_whole():
+    buffer = hc.Buffer()
+    assert torch.compile(buffer.append, backend="eager", fullgraph=True)(torch.ones(2)).tolist() == [1, 1]
+
+
 def test_large_appends(host):
     rng, buffer = np.random.default_rng(0), hc.Buffer(axis=1)
     inputs = [dense(rng, host, (64, 40, 128)) for _ in range(5)]

@@ -21,6 +21,11 @@ def test_sizes_are_torchs(host, extent):
     assert [piece.tolist() for piece in hc.unstack(x)] == list(range(extent))
 
 
+def test_an_empty_out_may_have_any_strides(any_path):
+    out = [torch.zeros(3, 2), torch.zeros(0).as_strided((3, 0), (0, 0))]
+    assert hc.split(torch.ones(3, 2), [2, 0], 1, out=out)[0].sum() == 6
+
+
 def test_out_is_checked_piece_by_piece(host, any_path):
     x = host.array(np.arange(12).reshape(2, 6))
     for sizes, widths in (([2, 4], [4, 2]), ([6, 0], [0, 6]), ([3, 3], [3, 0, 3])):

@@ -87,6 +87,18 @@ def test_one_tensor_is_not_a_list_of_inputs():
     assert hc.cat(np.ones((2, 3))).shape == (6,)
 
 
+def test_an_empty_input_has_a_say_in_the_memory_order(kernels_only):
+    columns = np.ones((5, 4)).T
+    inputs = [columns[:1], columns[:0], columns[:1]]
+    assert_same(hc.cat(inputs), np.concatenate(inputs))
+
+
+def test_longlong_stays_longlong(any_path):
+    for other in ("l", "i"):
+        inputs = [np.ones(3, "q"), np.ones(3, other)]
+        assert hc.cat(inputs).dtype.char == np.concatenate(inputs).dtype.char
+
+
 def test_unusual_numpy_memory(tmp_path):
     values = np.arange(6000, dtype="float16").reshape(60, 100)
     unaligned = np.frombuffer(b"\0" + values.tobytes(), "float16", offset=1).reshape(60, 100)

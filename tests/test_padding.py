@@ -59,6 +59,12 @@ def test_random_batches(host, seed, padded_on_kernels):
         assert_same(as_numpy(out), expected, any_nan=source != target)
 
 
+def test_fills_that_print_alike_are_told_apart(any_path):
+    inputs, coarse = [np.ones(2, "float32"), np.ones(1, "float32")], np.dtype("bfloat16").type(0.1)
+    for fill in (coarse, float(repr(coarse))):
+        assert hc.pad_stack(inputs, fill=fill)[1, 1] == np.float32(fill)
+
+
 def test_a_repeated_call_is_still_promoted_and_checked(host, any_path):
     narrow, wide = host.array([1], "uint8"), host.array([2, 300], "int64")
     for _ in range(2):

@@ -16,7 +16,7 @@ from halfcat.plan.verdicts import ALIKE, CAST, DETACHED, GRADIENT, LEFT, MODE, P
 MAX_MULTIPLE = 2**40
 MOST_SCALARS = 64
 
-_scalars: dict[tuple[Any, str], Any] = {}
+_scalars: dict[tuple[Any, type, str], Any] = {}
 
 
 def _held(host: Host, fill: Any, dtype: Any) -> Any:
@@ -28,7 +28,7 @@ def _held(host: Host, fill: Any, dtype: Any) -> Any:
 
 def _scalar(host: Host, fill: Any, dtype: Any) -> Any:
     """The fill as a 0-d array. No torch mode may be active."""
-    key = dtype, repr(fill)  # which tells -0.0 from 0.0
+    key = dtype, type(fill), repr(fill)  # the text tells -0.0 from 0.0
     if (scalar := _scalars.get(key)) is None:
         if len(_scalars) >= MOST_SCALARS:
             _scalars.clear()
@@ -134,7 +134,9 @@ def pad_stack(
         and type(inputs[0]) is host.array_type
         and not is_traced()
     ):
-        scalar = _scalars.get((inputs[0].dtype, repr(fill)))  # a call like an earlier one needs no checks
+        scalar = _scalars.get(
+            (inputs[0].dtype, type(fill), repr(fill))
+        )  # a call like an earlier one needs no checks
         result = None if scalar is None else host.attempt("pad", inputs, 0, mode | ALIKE, scalar, out)
     if result is None:
         inputs = inputs if {*map(type, inputs)} == {host.array_type} else _as_arrays(host, inputs)

@@ -126,6 +126,22 @@ def test_no_sparse_dims(device):
     s = coo(np.zeros((0, 3)), np.ones((3, 2)), (2,), device=device)
     assert hc.sparse.coalesce(s).values().tolist() == [[3, 3]]
     assert hc.sparse.to_dense(s).tolist() == hc.sparse.mul(s, 1).values()[0].tolist() == [3, 3]
+    total = hc.sparse.sum(hc.sparse.coalesce(s))
+    assert not total.is_sparse and total == 6
+
+
+def test_scaled_values_are_row_major(device):
+    values = torch.ones(2, 3, dtype=torch.float16, device=device).T
+    s = torch.sparse_coo_tensor([[0, 1, 2]], values, (3, 2), is_coalesced=True, check_invariants=True)
+    assert hc.sparse.mul(s, 2).values().is_contiguous()
+
+
+def test_an_index_may_change_before_the_backward_pass():
+    s, index = coo([[0, 1, 2]], [1, 2, 3], (3,)).requires_grad_(), torch.tensor([0, 0])
+    total = hc.sparse.sum(hc.sparse.index_select(s, 0, index))
+    index.fill_(2)
+    total.backward()
+    assert wide(s.grad).tolist() == [2, 0, 0]
 
 
 CALLS = {

@@ -19,6 +19,9 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.option("--seed", type=int, help="Draw fresh shapes from this seed.")
 @click.option("--threads", type=click.IntRange(1, 256), help="For halfcat and for torch.")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="cuda times Triton.")
+@click.option(
+    "--worst", type=click.IntRange(1), metavar="N", help="Show only the N lowest ratios above 20 µs."
+)
 @click.option("--json", type=_FILE, help="Write every median here.")
 @click.option("--chart", type=_FILE, help="Draw the ratios here.")
 def bench(
@@ -27,6 +30,7 @@ def bench(
     seed: int | None,
     threads: int | None,
     device: str,
+    worst: int | None,
     json: Path | None,
     chart: Path | None,
 ) -> None:
@@ -66,9 +70,11 @@ def bench(
                 with console.status(escape(f"{name} {count}: {case.name}"), refresh_per_second=1e-3):
                     measured += measure.measure(name, case, settings)
             if measured:
+                ranked = sorted(filter(measure.WORST_CASE.select, measured), key=lambda row: row.ratio)
                 console.print(
-                    report.rows_table(name, measured), report.targets_table(suite.TARGETS, measured)
+                    report.ranking_table(name, ranked[:worst]) if worst else report.rows_table(name, measured)
                 )
+                console.print(report.targets_table(suite.TARGETS, measured))
             else:
                 console.print(f"{name}: skipped, because what it compares with is not installed")
             rows += measured

@@ -27,13 +27,9 @@ def machine() -> dict[str, Any]:
 
 
 def _size(nbytes: int) -> str:
-    return (
-        f"{nbytes / 2**20:.0f} MB"
-        if nbytes >= 2**20
-        else f"{nbytes / 2**10:.0f} KB"
-        if nbytes >= 2**10
-        else f"{nbytes} B"
-    )
+    if nbytes < 2**10:
+        return f"{nbytes} B"
+    return f"{nbytes / 2**10:.0f} KB" if nbytes < 2**20 else f"{nbytes / 2**20:.0f} MB"
 
 
 def _ratio(ratio: float) -> Text:
@@ -68,6 +64,16 @@ def rows_table(suite: str, rows: Sequence[Row]) -> Table:
             *(_ratio(peer / row.ours) if peer else "" for peer in peers),
             *([f"{row.limit / row.ours:.0%}"] if row.limit else []),
         )
+    return table
+
+
+def ranking_table(suite: str, rows: Sequence[Row]) -> Table:
+    table = Table(title=suite, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
+    for heading in ("ratio", "µs", "inputs"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("case")
+    for row in rows:
+        table.add_row(_ratio(row.ratio), f"{row.ours * 1e6:,.0f}", row.host, Text(f"{row.group} {row.name}"))
     return table
 
 

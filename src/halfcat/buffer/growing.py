@@ -44,7 +44,7 @@ def _storage_for(x: Any, shape: Shape, dtype: Any) -> tuple[Any, Any]:
         return storage, storage
     torch = sys.modules["torch"]
     # An inference tensor could not be written once that mode has ended.
-    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+    with torch.inference_mode(False) if is_traced() or torch.is_inference_mode_enabled() else nullcontext():
         pooled = x.is_cpu and type(x) is torch.Tensor
         storage = host_of(x).empty(shape, dtype) if pooled else x.new_empty(shape, dtype=dtype)
         # `.data` counts versions apart, or autograd would take an append for a change to earlier views.

@@ -107,7 +107,8 @@ def collector(describe: Any, anticipate: Any, size_of: Any = common_size) -> Any
                 return MISFIT
             extent = 1 if stack else sizes[axis]
             if shared:  # with the input before, whose sizes and strides are `needed` and `steps`
-                changes = (form.element ^ view.element) | (form.dims[axis].size < least(extent, 2))
+                known = form.dims[axis].size
+                changes = (form.element ^ view.element) | (known < 2 and known != extent)
                 for d in range(rank):
                     changes |= (sizes[d] ^ needed[d]) * (d != free_axis) | (strides[d] ^ steps[d]) * (
                         sizes[d] != 1

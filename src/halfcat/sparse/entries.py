@@ -40,7 +40,7 @@ def with_values(sparse: Tensor, values: Tensor) -> Tensor:
     """The entries of a coalesced tensor, with other values."""
     indices, shape = sparse._indices(), (*sparse.shape[: sparse.sparse_dim()], *values.shape[1:])
     check_indices(indices, shape)
-    return as_tensor((cat([indices]), values), shape)
+    return as_tensor((cat([indices]), values.contiguous()), shape)
 
 
 def check_indices(indices: Tensor, shape: Shape) -> None:
@@ -53,7 +53,7 @@ def check_indices(indices: Tensor, shape: Shape) -> None:
 def wrapped(index: Tensor, size: int, axis: int) -> Tensor:
     """A vector of indices into a dim, checked, and counted from the front."""
     if _on_kernels(CHECK, (size,), index[None]) is not None:
-        return index
+        return index.clone()  # the backward pass reads it, after the caller may have changed it
     check_range(index, size, f"dim {axis}", wraps=True)
     return index.where(index >= 0, index + size)
 

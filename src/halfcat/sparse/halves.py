@@ -56,7 +56,7 @@ def sampled(dense: Tensor, pattern: Tensor, alpha: float = 1) -> Tensor:
 def summed(sparse: Tensor, axes: tuple[int, ...]) -> Tensor:
     (indices, values), rank = entries_of(sparse), sparse.sparse_dim()
     kept, dense_axes = [d for d in range(rank) if d not in axes], [d - rank + 1 for d in axes if d >= rank]
-    if len(kept) == rank and sparse.is_coalesced():
+    if 0 < len(kept) == rank and sparse.is_coalesced():
         return with_values(sparse, hm.sum(values, tuple(dense_axes)))
     check_indices(indices, sparse.shape)
     if not kept:

@@ -87,7 +87,8 @@ class NumPyHost(Host):
         scalars = [*("?" + np.typecodes["AllInteger"] + np.typecodes["AllFloat"])]
         codes: dict[Any, int] = {}
         for dtype in map(np.dtype, [*scalars, *(kind for kind in added if issubclass(kind, np.generic))]):
-            code = element_code(dtype.name, dtype.itemsize, dtype.num)
+            is_twin = dtype.kind == "i" and np.dtype(dtype.name).num != dtype.num  # as longlong is of long
+            code = element_code("" if is_twin else dtype.name, dtype.itemsize, dtype.num)
             for spelling in (dtype, dtype.type, dtype.name):
                 codes.setdefault(spelling, code)
         for dtype in map(np.dtype, scalars):

@@ -71,7 +71,9 @@ def _check_writable(targets: Arrays, sources: Arrays) -> None:
         if target.device != source.device:
             raise RuntimeError(f"out {i} is on {target.device}, but the input is on {source.device}")
         repeats = any(size > 1 and not step for size, step in zip(target.shape, target.stride(), strict=True))
-        if repeats or (not is_traced() and target.is_inference() and not torch.is_inference_mode_enabled()):
+        if (repeats and target.numel()) or (
+            not is_traced() and target.is_inference() and not torch.is_inference_mode_enabled()
+        ):
             raise RuntimeError(f"out {i} cannot be written: it is expanded, or an inference tensor")
 
 
