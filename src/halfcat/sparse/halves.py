@@ -18,6 +18,8 @@ from halfcat.sparse.entries import (
 )
 
 Tensor = torch.Tensor
+#: Values that are widened at once. Trades calls against copies that stay in cache.
+WIDENED_ELEMENTS = 256 * 1024
 
 
 def merged(*tensors: Tensor, alpha: float = 1, product: bool = False) -> Tensor:
@@ -65,7 +67,8 @@ def summed(sparse: Tensor, axes: tuple[int, ...]) -> Tensor:
     indices = indices[kept[0] : kept[-1] + 1] if kept[-1] - kept[0] < len(kept) else indices[kept]
     if not dense_axes:
         return as_tensor(merge(shape, [(indices, values)]), shape)
-    wide = (indices, on_torch.widened(values).sum(dense_axes))
+    parts = values.split(max(WIDENED_ELEMENTS * len(values) // max(values.numel(), 1), 1))
+    wide = (indices, torch.cat([on_torch.widened(part).sum(dense_axes) for part in parts]))
     return as_tensor(merge_in_torch(shape, [wide], 1, values.dtype, product=False), shape)
 
 

@@ -1,5 +1,6 @@
 """Calls of every function in memory, drawn at random from no model at all, to find slow corners."""
 
+import warnings
 from collections.abc import Iterator
 
 from halfcat.bench.inputs import HOSTS
@@ -46,6 +47,8 @@ def case(family: str, number: int, settings: Settings) -> Case:
 
 
 def cases(settings: Settings) -> Iterator[Case]:
+    for peers_complaint in ("The given NumPy array is not writable", "overflow encountered"):
+        warnings.filterwarnings("ignore", peers_complaint)
     for family, (_, share) in FAMILIES.items():
         if "torch" in HOSTS or family not in ("collate", "sparse"):
             for number in range(round(share * (QUICK_CASES if settings.quick else CASES) / 100)):
