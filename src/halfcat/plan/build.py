@@ -177,7 +177,8 @@ def simplify(table: Table) -> None:
     for d in range(table.rank):
         if whole[d].size > 1 or d == axis:
             k, stride = kept, abs(whole[d].stride) if whole[d].size > 1 else MAX_BYTES
-            while k and whole[order[k - 1]].size > 1 and abs(whole[order[k - 1]].stride) < stride:
+            floor = 0 if whole[d].size > 1 else -1  # an axis that is broadcast keeps its place
+            while k and whole[order[k - 1]].size > 1 and floor < abs(whole[order[k - 1]].stride) < stride:
                 order[k] = order[k - 1]
                 k -= 1
             order[k] = d
