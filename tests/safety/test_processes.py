@@ -173,6 +173,24 @@ def test_fork_during_and_after_parallel_calls(library):
     )
 
 
+def test_numpy_calls_keep_off_torchs_threads_after_a_late_one():
+    run_python(
+        """
+        import numpy as np, torch, halfcat as hc
+        from halfcat.cpu.runtime import core, team
+        torch.set_num_threads(2)
+        def uses_own_workers(x):
+            with hc.options(threads=2):
+                assert hc.cat([x]).sum() == 1 << 20
+            return team.parallel_for == core["parallel_for"]
+        assert not uses_own_workers(torch.ones(1 << 20))
+        for shunning in (0, 1):
+            team.shunning = shunning
+            assert uses_own_workers(np.ones(1 << 20)) == shunning
+        """
+    )
+
+
 def test_numpy_calls_do_not_start_torchs_threads():
     """If they did, torch would hang in a forked child."""
     run_python(

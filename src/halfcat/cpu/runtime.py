@@ -100,7 +100,8 @@ def hire(wanted: int) -> int:
     """Called by compiled code: choose the team for a call, and return how many threads it may use."""
     global _torch_team_started
     # For the same reason, NumPy arrays may use torch's team but never be the ones to start it.
-    may_use_torch = _torch_parallel_for and (team.for_torch or _torch_team_started)
+    may_use_torch = _torch_parallel_for and (team.for_torch or (_torch_team_started and not team.shunning))
+    team.shunning = max(team.shunning - 1, 0)
     threads = min(wanted, thread_limit())
     if may_use_torch and 1 < threads <= _torch_threads():
         _torch_team_started, team.parallel_for = True, _torch_parallel_for

@@ -82,6 +82,7 @@ class Team(Structure):
     _fields_ = (
         *words("parallel_for", "take_tasks"),
         *words("for_torch"),  # whether the array that was last described is a tensor
+        *words("shunning"),  # calls on NumPy arrays that are yet to keep off torch's threads
         ("busy", Atomic),
         ("seats", Atomic),
         ("done", Atomic),

@@ -6,6 +6,7 @@ others' shares, so a thread that wakes late or not at all costs only its help.
 """
 
 from ctypes import Structure, c_int64
+from time import CLOCK_MONOTONIC
 from typing import Any
 
 from halfcat.cpu.state import MAX_THREADS, Atomic, Team
@@ -37,12 +38,15 @@ PATIENCE = 4000
 #: The last tasks of a thread that is at work are left to it. Their memory is likely to be in its cache from
 #: the call before, and would travel there and back on every call.
 LEFT_TO_OWNER = 2
+#: A thread that arrives this many nanoseconds late has waited for a core, and torch's team waits with it.
+#: That many of the next calls on NumPy arrays then use halfcat's own workers, which wait for nobody.
+LATE, SHUNNING_CALLS = 2_000_000, 1000
 
 
 class Share(Structure):
     """One thread's tasks, on cache lines of their own."""
 
-    _fields_ = (("next", Atomic), *words("end"), ("claimed", Atomic), ("padding", c_int64 * 13))
+    _fields_ = (("next", Atomic), *words("end", "arrived"), ("claimed", Atomic), ("padding", c_int64 * 12))
 
 
 class Tasks(Structure):
@@ -54,9 +58,18 @@ class Tasks(Structure):
 
 
 the_team, hire = symbol("halfcat_team", Team), symbol("halfcat_hire")
+new_moment, read_clock = on_stack(c_int64, 2), extern("clock_gettime", 32)
 new_tasks, as_tasks = on_stack(Tasks), pointer_to(Tasks)
 wait, wake = extern("PyThread_acquire_lock"), extern("PyThread_release_lock")
 step_aside = extern("sched_yield")
+
+
+@compiled
+def now() -> int:
+    """In nanoseconds."""
+    moment = new_moment()
+    read_clock(CLOCK_MONOTONIC, moment)
+    return moment[0] * 1_000_000_000 + moment[1]
 
 
 @compiled
@@ -109,6 +122,7 @@ def parallel_for(begin: int, end: int, grain: int, function: int, context: int) 
 @compiled
 def take_tasks(seat: int, end: int, address: int) -> int:
     tasks = as_tasks(address)
+    tasks.shares[seat].arrived = now()
     atomic_swap(tasks.shares[seat].claimed, 1)
     for k in range(tasks.threads):
         share = tasks.shares[(seat + k) % tasks.threads]
@@ -141,14 +155,17 @@ def run_tasks(function: int, context: int, count: int, wanted: int) -> int:
     for k in range(threads):
         share = tasks.shares[k]
         share.next[0], share.end = quotient(count * k, threads), quotient(count * (k + 1), threads)
-        share.claimed[0] = 0
-    chosen = team.parallel_for
+        share.claimed[0] = share.arrived = 0
+    chosen, for_numpy = team.parallel_for, team.for_torch == 0
     state = release_gil()
     if threads > 1:
         call(chosen, 0, threads, 1, team.take_tasks, tasks)
     else:
         call(team.take_tasks, 0, 1, tasks)
     acquire_gil(state)
+    for k in range(1, threads if for_numpy else 0):
+        if tasks.shares[k].arrived - tasks.shares[0].arrived > LATE:
+            team.shunning = SHUNNING_CALLS
     return 0
 
 
