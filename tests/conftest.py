@@ -1,13 +1,13 @@
 import pytest
-from support import HOSTS
+from support import BACKENDS
 
 import halfcat as hc
-from halfcat.hosts.numpy.host import NUMPY
-from halfcat.hosts.torch.host import TORCH
+from halfcat.backends.numpy.backend import NUMPY
+from halfcat.backends.torch.backend import TORCH
 
 
-@pytest.fixture(params=HOSTS.values(), ids=list(HOSTS))
-def host(request):
+@pytest.fixture(params=BACKENDS.values(), ids=list(BACKENDS))
+def backend(request):
     return request.param
 
 
@@ -19,10 +19,10 @@ def any_path(request):
 
 @pytest.fixture
 def kernels_only(monkeypatch):
-    """Fail the test if a join or cut is handed to the host."""
+    """Fail the test if a join or cut is handed to the backend."""
 
     def refuse(*arguments):
-        pytest.fail("the call went to the host")
+        pytest.fail("the call went to the backend")
 
     for target in (NUMPY, TORCH):
         for method in ("join_itself", "cut_itself", "fill_pieces"):

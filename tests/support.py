@@ -1,4 +1,4 @@
-"""Random arrays of any layout in either host, and one comparison with the host's own answer."""
+"""Random arrays of any layout in either backend, and one comparison with the backend's own answer."""
 
 import ctypes
 import math
@@ -66,7 +66,7 @@ class Torch:
         return x.to(getattr(torch, dtype))
 
 
-HOSTS = {"numpy": NumPy, "torch": Torch}
+BACKENDS = {"numpy": NumPy, "torch": Torch}
 
 
 def as_numpy(x):
@@ -98,15 +98,15 @@ def assert_same(got, expected, *, any_nan=False):
     np.testing.assert_array_equal(got.reshape(-1).view(np.uint8), expected.reshape(-1).view(np.uint8))
 
 
-def dense(rng, host, shape, dtype="float16"):
+def dense(rng, backend, shape, dtype="float16"):
     """Random bits, so every kind of value occurs."""
     raw = rng.integers(
         0, 2 if dtype == "bool" else 256, math.prod(shape) * np.dtype(dtype).itemsize, np.uint8
     )
-    return host.from_bytes(raw, dtype).reshape(shape)
+    return backend.from_bytes(raw, dtype).reshape(shape)
 
 
-def draw_layout(rng, host, rank, *, writable=False):
+def draw_layout(rng, backend, rank, *, writable=False):
     """An order of the axes, and a step and a margin for each; a step of 0 is a broadcast."""
     order, steps, margins = np.arange(rank), np.ones(rank, int), np.zeros(rank, int)
     if rng.random() < 0.4:
@@ -115,25 +115,25 @@ def draw_layout(rng, host, rank, *, writable=False):
         order = np.array([0, *range(2, rank), 1])
     if rank and rng.random() < 0.4:
         for axis in rng.integers(0, rank, 2):
-            steps[axis] = rng.choice(host.steps + (() if writable else (0, 0)))
+            steps[axis] = rng.choice(backend.steps + (() if writable else (0, 0)))
             margins[axis] = rng.integers(0, 3)
     return order, steps, margins
 
 
-def laid_out(rng, host, shape, dtype, layout):
+def laid_out(rng, backend, shape, dtype, layout):
     """Returns a view of the given layout, and the array that it is a view of."""
     order, steps, margins = layout
     padded = [
         max(size * abs(step), 1) + 2 * margin
         for size, step, margin in zip(shape, steps, margins, strict=True)
     ]
-    base = dense(rng, host, [padded[axis] for axis in order], dtype)
-    view = host.permute(base, tuple(np.argsort(order).tolist()))
+    base = dense(rng, backend, [padded[axis] for axis in order], dtype)
+    view = backend.permute(base, tuple(np.argsort(order).tolist()))
     for axis, (size, step, margin) in enumerate(zip(shape, steps.tolist(), margins.tolist(), strict=True)):
         before = (slice(None),) * axis
         view = view[(*before, slice(margin, margin + (size * abs(step) if step else 1)))]
         view = view[(*before, slice(None, None, step or 1))]
-    return host.broadcast(view, tuple(shape)) if 0 in steps else view, base
+    return backend.broadcast(view, tuple(shape)) if 0 in steps else view, base
 
 
 def draw_cast(rng, source):

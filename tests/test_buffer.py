@@ -18,12 +18,12 @@ def assert_holds(got, expected):
 @pytest.mark.parametrize("window", [None, 1, 7])
 @pytest.mark.parametrize("dim", [0, 1, -1])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "int64"])
-def test_every_view_is_and_stays_the_repeated_cat(host, dim, window, dtype, any_path):
+def test_every_view_is_and_stays_the_repeated_cat(backend, dim, window, dtype, any_path):
     rng, buffer, inputs, views = np.random.default_rng(5), hc.Buffer(dim, window=window), [], []
     for extent in [0, *[1] * 20, *rng.integers(0, 12, 20).tolist(), *[2] * 10]:
         shape = [2, 3, 4]
         shape[dim] = extent
-        inputs.append(laid_out(rng, host, shape, dtype, draw_layout(rng, host, 3))[0])
+        inputs.append(laid_out(rng, backend, shape, dtype, draw_layout(rng, backend, 3))[0])
         views.append(buffer.append(inputs[-1]))
         assert len(buffer) == views[-1].shape[dim]
     assert_holds(buffer.data, views[-1])
@@ -31,11 +31,11 @@ def test_every_view_is_and_stays_the_repeated_cat(host, dim, window, dtype, any_
     buffer.append(inputs[-1])
     for count, view in enumerate(views, 1):
         last = (*[slice(None)] * (dim % 3), slice(-window if window else 0, None))
-        assert_holds(view, host.cat(inputs[:count], dim)[last])
+        assert_holds(view, backend.cat(inputs[:count], dim)[last])
 
 
 @pytest.mark.parametrize("window", [None, 50])
-def test_small_appends_of_any_layout_need_no_call_to_the_host(host, window, kernels_only, monkeypatch):
+def test_small_appends_of_any_layout_need_no_call_to_the_backend(backend, window, kernels_only, monkeypatch):
     rng, moves, checked = np.random.default_rng(7), [], hc.Buffer._append_checked
     monkeypatch.setattr(hc.Buffer, "_append_checked", lambda *call: moves.append(checked(*call)))
     for _ in range(40):
@@ -45,17 +45,17 @@ def test_small_appends_of_any_layout_need_no_call_to_the_host(host, window, kern
         moves.clear()
         for extent in rng.integers(1, 4, 40).tolist():
             shape[dim] = extent
-            inputs.append(laid_out(rng, host, shape, "float16", draw_layout(rng, host, len(shape)))[0])
+            inputs.append(laid_out(rng, backend, shape, "float16", draw_layout(rng, backend, len(shape)))[0])
             contents = buffer.append(inputs[-1])
         last = (*[slice(None)] * dim, slice(-window if window else 0, None))
-        assert_holds(contents, host.cat(inputs, dim)[last])
+        assert_holds(contents, backend.cat(inputs, dim)[last])
         assert len(moves) == 1
 
 
-def test_memory_is_freed_with_the_last_view(host, any_path):
+def test_memory_is_freed_with_the_last_view(backend, any_path):
     buffer = hc.Buffer()
-    views = [buffer.append(host.array([i])) for i in range(3)]
-    memory = weakref.ref(views[-1].base if host.name == "numpy" else views[-1].untyped_storage())
+    views = [buffer.append(backend.array([i])) for i in range(3)]
+    memory = weakref.ref(views[-1].base if backend.name == "numpy" else views[-1].untyped_storage())
     del buffer, views[:2]
     assert memory() is not None
     assert views.pop().tolist() == [0, 1, 2]
@@ -74,12 +74,12 @@ def test_a_first_append_compiles_whole():
     assert torch.compile(buffer.append, backend="eager", fullgraph=True)(torch.ones(2)).tolist() == [1, 1]
 
 
-def test_large_appends(host):
+def test_large_appends(backend):
     rng, buffer = np.random.default_rng(0), hc.Buffer(axis=1)
-    inputs = [dense(rng, host, (64, 40, 128)) for _ in range(5)]
+    inputs = [dense(rng, backend, (64, 40, 128)) for _ in range(5)]
     for x in inputs:
         buffer.append(x)
-    assert_holds(buffer.data, host.cat(inputs, 1))
+    assert_holds(buffer.data, backend.cat(inputs, 1))
 
 
 @pytest.mark.parametrize(("window", "most_moves", "most_rows"), [(None, 12, 4000), (100, 27, 200)])
@@ -90,39 +90,39 @@ def test_memory_is_seldom_replaced_and_stays_in_proportion(window, most_moves, m
     assert max(map(len, storages)) <= most_rows
 
 
-def test_dtypes_are_promoted_as_by_cat(host, any_path):
+def test_dtypes_are_promoted_as_by_cat(backend, any_path):
     buffer, inputs = (
         hc.Buffer(),
-        [host.array([1, 2], name) for name in ("uint8", "float16", "float32", "uint8")],
+        [backend.array([1, 2], name) for name in ("uint8", "float16", "float32", "uint8")],
     )
     views = [buffer.append(x) for x in inputs]
     for count, view in enumerate(views, 1):
-        assert_holds(view, host.cat(inputs[:count]))
+        assert_holds(view, backend.cat(inputs[:count]))
 
 
-def test_dtype_casts_each_input(host, any_path):
-    buffer = hc.Buffer(dtype=host.dtype("float16"))
+def test_dtype_casts_each_input(backend, any_path):
+    buffer = hc.Buffer(dtype=backend.dtype("float16"))
     for value in (2049, 2051, 2049, 2051):
-        buffer.append(host.array([value], "float32"))
-    assert_holds(buffer.data, host.array([2048, 2052] * 2))
+        buffer.append(backend.array([value], "float32"))
+    assert_holds(buffer.data, backend.array([2048, 2052] * 2))
 
 
-def test_an_input_of_shape_0_is_skipped(host):
-    buffer, nothing, block = hc.Buffer(-2), host.array([]), host.array([[1, 2]])
+def test_an_input_of_shape_0_is_skipped(backend):
+    buffer, nothing, block = hc.Buffer(-2), backend.array([]), backend.array([[1, 2]])
     for x in (nothing, block, nothing, block):
         buffer.append(x)
-    assert_holds(buffer.data, host.array([[1, 2], [1, 2]]))
+    assert_holds(buffer.data, backend.array([[1, 2], [1, 2]]))
 
 
-def test_it_can_append_its_own_contents(host, any_path):
+def test_it_can_append_its_own_contents(backend, any_path):
     buffer = hc.Buffer()
-    buffer.append(host.array([1, 2]))
+    buffer.append(backend.array([1, 2]))
     for _ in range(3):
         buffer.append(buffer.data)
-    assert_holds(buffer.data, host.array([1, 2] * 8))
+    assert_holds(buffer.data, backend.array([1, 2] * 8))
 
 
-def test_clear_allows_another_shape_and_host():
+def test_clear_allows_another_shape_and_backend():
     buffer = hc.Buffer()
     buffer.append(np.ones((2, 3)))
     buffer.clear()
@@ -133,11 +133,11 @@ def test_clear_allows_another_shape_and_host():
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda b: pickle.loads(pickle.dumps(b))])
-def test_a_copy_grows_on_its_own(host, duplicate):
+def test_a_copy_grows_on_its_own(backend, duplicate):
     first = hc.Buffer(window=3)
-    first.append(host.array([1, 2]))
+    first.append(backend.array([1, 2]))
     second = duplicate(first)
-    views = first.append(host.array([3, 4])), second.append(host.array([5, 6]))
+    views = first.append(backend.array([3, 4])), second.append(backend.array([5, 6]))
     assert [view.tolist() for view in views] == [[2, 3, 4], [2, 5, 6]]
 
 
@@ -146,7 +146,7 @@ def test_a_copy_grows_on_its_own(host, duplicate):
     [
         (torch.ones(1, 4), hc.ShapeError, r"shape \(1, 4\), but the buffer holds \(2, 3\)"),
         (torch.ones(3), hc.ShapeError, r"shape \(3,\)"),
-        (np.ones((1, 3), np.float32), TypeError, "hosts cannot be mixed"),
+        (np.ones((1, 3), np.float32), TypeError, "arrays and tensors cannot be mixed"),
         (torch.ones(1, 3, device="meta"), RuntimeError, "on meta, but the buffer is on cpu"),
         (torch.ones(1, 3).to_sparse(), TypeError, "dense"),
         (torch.ones(1, 3, requires_grad=True), RuntimeError, r"detach\(\)"),

@@ -26,12 +26,12 @@ def onnx_cases():
     return [case for case in cases if [n.op_type for n in case.model.graph.node] in (["Concat"], ["Split"])]
 
 
-def test_the_onnx_node_cases(host, onnx_cases):
+def test_the_onnx_node_cases(backend, onnx_cases):
     operators = set()
     for case in onnx_cases:
         (operator,), ((arrays, expected),) = case.model.graph.node, case.data_sets
         axis = next((helper.get_attribute_value(a) for a in operator.attribute if a.name == "axis"), 0)
-        inputs = [host.array(array, array.dtype.name) for array in arrays]
+        inputs = [backend.array(array, array.dtype.name) for array in arrays]
         if operator.op_type == "Concat":
             got = caffe2.concat(inputs, axis=axis)[:1]
         elif len(inputs) == 2:
@@ -47,19 +47,19 @@ def test_the_onnx_node_cases(host, onnx_cases):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_split_undoes_concat_and_inference_agrees(host, seed):
+def test_split_undoes_concat_and_inference_agrees(backend, seed):
     rng = np.random.default_rng([6, seed])
     rank, add_axis = int(rng.integers(1, 5)), bool(seed % 2)
     shape, axis, inputs = draw_shape(rng, rank, 3000), int(rng.integers(-rank, rank + add_axis)), []
     for _ in range(rng.integers(1, 6)):
         if not add_axis:
             shape[axis] = int(rng.integers(0, 5))
-        inputs.append(dense(rng, host, shape))
+        inputs.append(dense(rng, backend, shape))
     where = {"axis": axis, "add_axis": add_axis}
 
     output, info = caffe2.concat(inputs, **where)
-    assert_same(output, (host.stack if add_axis else host.cat)(inputs, axis))
-    assert_same(info, host.array([1 if add_axis else x.shape[axis] for x in inputs], "int32"))
+    assert_same(output, (backend.stack if add_axis else backend.cat)(inputs, axis))
+    assert_same(info, backend.array([1 if add_axis else x.shape[axis] for x in inputs], "int32"))
     assert caffe2.infer_concat([*map(spec, inputs)], **where) == (spec(output), spec(info))
     assert caffe2.infer_split(spec(output), split=info, **where) == tuple(map(spec, inputs))
     for piece, x in zip(caffe2.split(output, split=info, **where), inputs, strict=True):
@@ -76,9 +76,9 @@ def test_orders_name_the_channel_axis():
     assert caffe2.infer_split(x, 2, order="NHWC")[0].shape == (2, 4, 6, 4)
 
 
-def test_split_by_lengths(host):
-    x = host.array(np.arange(12).reshape(1, 12))
-    for lengths, scaling in (([1, 3, 0, 0, 6, 2], False), (host.array([1, 0, 0, 0, 1, 1], "int32"), True)):
+def test_split_by_lengths(backend):
+    x = backend.array(np.arange(12).reshape(1, 12))
+    for lengths, scaling in (([1, 3, 0, 0, 6, 2], False), (backend.array([1, 0, 0, 0, 1, 1], "int32"), True)):
         pieces = caffe2.split_by_lengths(x, lengths, 3, use_scaling_lengths=scaling)
         assert [piece.tolist() for piece in pieces] == [[[0, 1, 2, 3]], [[]], [[*range(4, 12)]]]
         assert caffe2.infer_split_by_lengths(x, lengths, 3, use_scaling_lengths=scaling) == tuple(
@@ -120,8 +120,8 @@ def test_operators_and_inference_raise_alike(name, args, keywords, error, messag
             getattr(caffe2, function)(*args, **keywords)
 
 
-def test_costs(host):
-    x, sizes = host.array(np.ones((2, 3)), "int32"), host.array([1, 1, 1], "int32")
+def test_costs(backend):
+    x, sizes = backend.array(np.ones((2, 3)), "int32"), backend.array([1, 1, 1], "int32")
     assert caffe2.split_cost(x, split=sizes) == Cost(0, 36, 24, 0)
     assert caffe2.split_cost(spec(x), split=[1, 1, 1]) == Cost(0, 24, 24, 0)
     assert caffe2.concat_cost(caffe2.infer_split(x, 3)) == Cost(0, 24, 36, 0)

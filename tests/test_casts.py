@@ -1,4 +1,4 @@
-"""Casts inside a join have the host's bits, and for NumPy its floating-point errors."""
+"""Casts inside a join have the backend's bits, and for NumPy its floating-point errors."""
 
 from itertools import combinations, product
 
@@ -36,13 +36,13 @@ def patterns(dtype):
 
 @pytest.mark.filterwarnings("ignore:.*encountered in cast")
 @pytest.mark.parametrize(
-    ("host", "source", "target"),
+    ("backend", "source", "target"),
     [*((NumPy, *pair) for pair in NUMPY_PAIRS), *((Torch, *pair) for pair in PAIRS)],
     ids=lambda value: getattr(value, "name", None),
 )
-def test_every_value_casts_as_the_host_casts_it(host, source, target, kernels_only):
-    x = host.from_bytes(patterns(source).view(np.uint8), source)
-    assert_same(hc.cat([x], dtype=host.dtype(target)), host.cast(x, target), any_nan=host is Torch)
+def test_every_value_casts_as_the_backend_casts_it(backend, source, target, kernels_only):
+    x = backend.from_bytes(patterns(source).view(np.uint8), source)
+    assert_same(hc.cat([x], dtype=backend.dtype(target)), backend.cast(x, target), any_nan=backend is Torch)
 
 
 @pytest.mark.filterwarnings("ignore:.*encountered in cast")
@@ -77,11 +77,11 @@ def test_doubles_at_the_edges_of_a_range_have_numpys_errors(target, edges, kerne
         assert errors_of(hc.cat, [x], dtype=target) == errors_of(x.astype, target), x
 
 
-def test_every_set_of_dtypes_is_promoted_as_the_host_promotes_it(host, any_path):
+def test_every_set_of_dtypes_is_promoted_as_the_backend_promotes_it(backend, any_path):
     for names in (names for count in range(2, 8) for names in combinations(KINDS, count)):
-        inputs = [host.array([3], name) for name in names]
+        inputs = [backend.array([3], name) for name in names]
         try:
-            expected = host.cat(inputs)
+            expected = backend.cat(inputs)
         except TypeError:
             with pytest.raises(TypeError):
                 hc.cat(inputs)
@@ -89,9 +89,9 @@ def test_every_set_of_dtypes_is_promoted_as_the_host_promotes_it(host, any_path)
             assert_same(hc.cat(inputs), expected)
 
 
-def test_each_host_rounds_a_double_its_own_way(host, kernels_only):
-    got = hc.cat([host.array([1 + 2**-11 + 2**-30], "float64")], dtype=host.dtype("float16"))
-    assert got.tolist() == [1.0 if host.name == "torch" else 1 + 2**-10]
+def test_each_backend_rounds_a_double_its_own_way(backend, kernels_only):
+    got = hc.cat([backend.array([1 + 2**-11 + 2**-30], "float64")], dtype=backend.dtype("float16"))
+    assert got.tolist() == [1.0 if backend.name == "torch" else 1 + 2**-10]
 
 
 def test_numpy_error_state_applies_to_casts(kernels_only):

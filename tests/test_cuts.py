@@ -13,8 +13,8 @@ def lengths(pieces):
 
 
 @pytest.mark.parametrize("extent", [0, 1, 5, 6, 13])
-def test_sizes_are_torchs(host, extent):
-    x, reference = host.array(np.arange(extent)), torch.arange(extent)
+def test_sizes_are_torchs(backend, extent):
+    x, reference = backend.array(np.arange(extent)), torch.arange(extent)
     for n in (1, 2, 4, 6, 20):
         assert lengths(hc.split(x, n)) == lengths(reference.split(n))
         assert lengths(hc.chunk(x, n)) == lengths(reference.chunk(n))
@@ -26,17 +26,17 @@ def test_an_empty_out_may_have_any_strides(any_path):
     assert hc.split(torch.ones(3, 2), [2, 0], 1, out=out)[0].sum() == 6
 
 
-def test_out_is_checked_piece_by_piece(host, any_path):
-    x = host.array(np.arange(12).reshape(2, 6))
+def test_out_is_checked_piece_by_piece(backend, any_path):
+    x = backend.array(np.arange(12).reshape(2, 6))
     for sizes, widths in (([2, 4], [4, 2]), ([6, 0], [0, 6]), ([3, 3], [3, 0, 3])):
-        out = [host.array(np.ones((2, width))) for width in widths]
+        out = [backend.array(np.ones((2, width))) for width in widths]
         with pytest.raises(hc.ShapeError):
             hc.split(x, sizes, 1, out=out)
         assert all((piece == 1).all() for piece in out)
 
 
-def test_sizes_may_be_arrays(host):
-    x = host.array(np.arange(6))
+def test_sizes_may_be_arrays(backend):
+    x = backend.array(np.arange(6))
     for sizes in (np.array([2, 4]), torch.tensor([2, 4]), (np.int8(2), 4), iter([2, 4])):
         assert lengths(hc.split(x, sizes)) == [2, 4]
     assert lengths(hc.split(x, np.int64(4))) == [4, 2]
@@ -44,8 +44,8 @@ def test_sizes_may_be_arrays(host):
         hc.split(x, [2.0, 4.0])
 
 
-def test_pieces_are_copies_that_join_back(host):
-    x = dense(np.random.default_rng(0), host, (4, 6, 5))
+def test_pieces_are_copies_that_join_back(backend):
+    x = dense(np.random.default_rng(0), backend, (4, 6, 5))
     before = as_numpy(x).copy()
     for dim in (0, 1, -1):
         assert_same(hc.cat(hc.split(x, 4, axis=dim), dim), x)
@@ -69,14 +69,14 @@ def test_pieces_are_copies_that_join_back(host):
         (lambda x: hc.split(x, 3, out=[x[3:], x[:3] > 0]), TypeError, "out 1 has dtype"),
     ],
 )
-def test_errors_leave_everything_untouched(host, cut, error, message):
-    x = host.array(np.arange(6))
+def test_errors_leave_everything_untouched(backend, cut, error, message):
+    x = backend.array(np.arange(6))
     with pytest.raises(error, match=message):
         cut(x)
     assert x.tolist() == list(range(6))
 
 
-def test_out_is_filled_for_what_the_kernels_leave_to_the_host():
+def test_out_is_filled_for_what_the_kernels_leave_to_the_backend():
     negated = torch.tensor([[1j, 2j], [3j, 4j]]).conj().imag
     for cut in (
         lambda out: hc.unstack(negated, 1, out=out),
@@ -89,8 +89,8 @@ def test_out_is_filled_for_what_the_kernels_leave_to_the_host():
     assert hc.unstack(np.array(["a", "b"]), out=[np.array(""), np.array("")])[1] == "b"
 
 
-def test_out_may_overlap_the_input(host):
-    x = host.array([1, 2, 3, 4])
+def test_out_may_overlap_the_input(backend):
+    x = backend.array([1, 2, 3, 4])
     hc.split(x, 2, out=[x[2:], x[:2]])
     assert x.tolist() == [3, 4, 1, 2]
 

@@ -7,13 +7,13 @@ import torch
 from support import Torch, as_numpy, assert_same, dense
 
 import halfcat as hc
-from halfcat.hosts.torch.host import TORCH
+from halfcat.backends.torch.backend import TORCH
 
 pytestmark = pytest.mark.usefixtures("any_path")
 
 
-def zeros(host, *shapes):
-    return [host.array(np.zeros(shape)) for shape in shapes]
+def zeros(backend, *shapes):
+    return [backend.array(np.zeros(shape)) for shape in shapes]
 
 
 @pytest.mark.parametrize(
@@ -27,32 +27,35 @@ def zeros(host, *shapes):
         ([(2,), ()], 0, "input 1 has rank 0"),
     ],
 )
-def test_shape_errors(host, shapes, dim, message):
+def test_shape_errors(backend, shapes, dim, message):
     with pytest.raises(hc.ShapeError, match=message) as caught:
-        hc.cat(zeros(host, *shapes), dim)
+        hc.cat(zeros(backend, *shapes), dim)
     assert isinstance(caught.value, ValueError) and isinstance(caught.value, RuntimeError)
 
 
-def test_stack_skips_nothing(host):
+def test_stack_skips_nothing(backend):
     with pytest.raises(hc.ShapeError, match="input 1 has size 0 in dim 0, but size 2"):
-        hc.stack(zeros(host, (2,), (0,)))
+        hc.stack(zeros(backend, (2,), (0,)))
 
 
 @pytest.mark.parametrize(
     ("join", "dim"), [(hc.cat, 2), (hc.cat, -3), (hc.stack, 3), (hc.stack, -4), (hc.cat, 2**70)]
 )
-def test_axis_errors(host, join, dim):
+def test_axis_errors(backend, join, dim):
     with pytest.raises(hc.AxisError, match=f"dim {dim} is out of range") as caught:
-        join(zeros(host, (2, 2), (2, 2)), dim)
+        join(zeros(backend, (2, 2), (2, 2)), dim)
     assert all(isinstance(caught.value, kind) for kind in (IndexError, ValueError, np.exceptions.AxisError))
 
 
-def test_the_ways_to_name_an_axis(host):
-    inputs = [host.array([[1, 2]]), host.array([[3, 4]])]
+def test_the_ways_to_name_an_axis(backend):
+    inputs = [backend.array([[1, 2]]), backend.array([[3, 4]])]
     for got in (hc.cat(inputs, axis=1), hc.cat(tuple(inputs), np.int64(1)), hc.cat(iter(inputs), dim=-1)):
         assert got.tolist() == [[1, 2, 3, 4]]
     assert hc.stack(inputs, axis=2).tolist() == [[[1, 3], [2, 4]]]
-    for got in (hc.cat([inputs[0].T, host.array(5)], None), hc.cat([inputs[0], host.array(5)], axis=None)):
+    for got in (
+        hc.cat([inputs[0].T, backend.array(5)], None),
+        hc.cat([inputs[0], backend.array(5)], axis=None),
+    ):
         assert got.tolist() == [1, 2, 5]
     with pytest.raises(TypeError, match="not both"):
         hc.cat(inputs, 1, axis=1)
@@ -60,17 +63,17 @@ def test_the_ways_to_name_an_axis(host):
         hc.cat(inputs, 1.0)
 
 
-def test_an_empty_vector_is_skipped_and_still_promotes(host):
-    x = host.array(np.ones((1, 2, 3, 4)))
+def test_an_empty_vector_is_skipped_and_still_promotes(backend):
+    x = backend.array(np.ones((1, 2, 3, 4)))
     for dtype in ("float16", "float32", "float64"):
-        assert_same(hc.cat([host.array([], dtype), x], -2), host.cast(x, dtype))
-    assert_same(hc.cat([host.array([]), host.array([], "float32")]), host.array([], "float32"))
-    assert hc.cat(zeros(host, (0, 3), (0, 3))).shape == (0, 3)
-    assert hc.stack(zeros(host, (2, 0), (2, 0)), 1).shape == (2, 2, 0)
+        assert_same(hc.cat([backend.array([], dtype), x], -2), backend.cast(x, dtype))
+    assert_same(hc.cat([backend.array([]), backend.array([], "float32")]), backend.array([], "float32"))
+    assert hc.cat(zeros(backend, (0, 3), (0, 3))).shape == (0, 3)
+    assert hc.stack(zeros(backend, (2, 0), (2, 0)), 1).shape == (2, 2, 0)
 
 
 @pytest.mark.parametrize("order", [1, -1])
-def test_hosts_do_not_mix(order):
+def test_backends_do_not_mix(order):
     tensor = torch.ones(2)
     with pytest.raises(TypeError, match=r"input 1 .* cannot be mixed"):
         hc.cat([np.ones(2, "float32"), tensor][::order])
@@ -141,8 +144,8 @@ def test_lazy_conjugation_and_negation():
 
 
 @pytest.mark.parametrize("half", [2, 200_000])
-def test_out_may_overlap_the_inputs(host, half):
-    buffer = host.array(np.arange(2 * half), "int32")
+def test_out_may_overlap_the_inputs(backend, half):
+    buffer = backend.array(np.arange(2 * half), "int32")
     assert hc.cat([buffer[half:], buffer[:half]], out=buffer) is buffer
     assert_same(as_numpy(buffer), np.roll(np.arange(2 * half, dtype="int32"), half))
 
@@ -164,15 +167,15 @@ def test_out_keeps_its_address_with_transposed_and_expanded_inputs():
     assert_same(out, torch.cat([first.contiguous(), second.contiguous()], -1))
 
 
-def test_a_refused_out_is_untouched(host):
-    out = host.array([7, 7], "int32")
+def test_a_refused_out_is_untouched(backend):
+    out = backend.array([7, 7], "int32")
     with pytest.raises(TypeError, match=r"input 1 has dtype .*float16") as caught:
-        hc.cat([host.array([1], "int32"), host.array([1])], out=out)
+        hc.cat([backend.array([1], "int32"), backend.array([1])], out=out)
     assert isinstance(caught.value, RuntimeError)
     with pytest.raises(hc.ShapeError, match="input 1"):
-        hc.cat([host.array([1], "int32"), host.array([[1]], "int32")], out=out)
+        hc.cat([backend.array([1], "int32"), backend.array([[1]], "int32")], out=out)
     with pytest.raises(TypeError, match="dtype or out"):
-        hc.cat([host.array([1, 2], "int32")], out=out, dtype=out.dtype)
+        hc.cat([backend.array([1, 2], "int32")], out=out, dtype=out.dtype)
     assert out.tolist() == [7, 7]
 
 
@@ -208,8 +211,8 @@ def test_a_freed_storage_is_not_read():
     assert "torch joins" in hc.explain([x])
 
 
-def test_a_result_too_large_to_allocate_raises(host):
-    huge = host.broadcast(host.array([1]), (2**46,))
+def test_a_result_too_large_to_allocate_raises(backend):
+    huge = backend.broadcast(backend.array([1]), (2**46,))
     with pytest.raises((MemoryError, RuntimeError)):
         hc.cat([huge, huge])
 
@@ -235,11 +238,11 @@ def test_the_rule_of_casts_is_torchs():
     assert all(TORCH.can_cast(a, b) == torch.can_cast(a, b) for a in dtypes for b in dtypes)
 
 
-def test_cast_pieces_of_one_layout_and_different_widths(host):
+def test_cast_pieces_of_one_layout_and_different_widths(backend):
     """They share a kernel, which was chosen for the first one's width."""
-    column = host.array(np.arange(5000)[:, None] % 1000)
-    inputs = [host.broadcast(column, (5000, width)) for width in (2, 3, 5)]
+    column = backend.array(np.arange(5000)[:, None] % 1000)
+    inputs = [backend.broadcast(column, (5000, width)) for width in (2, 3, 5)]
     assert_same(
-        as_numpy(hc.cat(inputs, 1, dtype=host.dtype("float32"))),
-        as_numpy(host.cast(host.cat(inputs, 1), "float32")),
+        as_numpy(hc.cat(inputs, 1, dtype=backend.dtype("float32"))),
+        as_numpy(backend.cast(backend.cat(inputs, 1), "float32")),
     )

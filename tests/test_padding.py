@@ -5,14 +5,14 @@ from support import CASTABLE, DTYPES, as_numpy, assert_same, draw_layout, draw_s
 
 import halfcat as hc
 from halfcat import pad_stack
-from halfcat.hosts.numpy.host import NUMPY
-from halfcat.hosts.torch.host import TORCH
+from halfcat.backends.numpy.backend import NUMPY
+from halfcat.backends.torch.backend import TORCH
 
 
 @pytest.fixture
 def padded_on_kernels(kernels_only, monkeypatch):
     for target in (NUMPY, TORCH):
-        monkeypatch.setattr(target, "pad_itself", lambda *_: pytest.fail("the call went to the host"))
+        monkeypatch.setattr(target, "pad_itself", lambda *_: pytest.fail("the call went to the backend"))
 
 
 def reference(arrays, fill, side, multiple, dtype):
@@ -31,7 +31,7 @@ def reference(arrays, fill, side, multiple, dtype):
 
 @pytest.mark.filterwarnings("ignore:.*encountered in cast")
 @pytest.mark.parametrize("seed", range(6))
-def test_random_batches(host, seed, padded_on_kernels):
+def test_random_batches(backend, seed, padded_on_kernels):
     rng = np.random.default_rng([5, seed])
     for _ in range(25):
         rank, count, source = int(rng.integers(1, 5)), int(rng.choice([1, 2, 5, 40])), str(rng.choice(DTYPES))
@@ -41,7 +41,9 @@ def test_random_batches(host, seed, padded_on_kernels):
             rng.random(rank) < 0.6,
         )
         shapes = [np.where(ragged, rng.integers(i == 0, largest + 1), largest).tolist() for i in range(count)]
-        inputs = [laid_out(rng, host, shape, source, draw_layout(rng, host, rank))[0] for shape in shapes]
+        inputs = [
+            laid_out(rng, backend, shape, source, draw_layout(rng, backend, rank))[0] for shape in shapes
+        ]
         options = {
             "fill": 1,
             "side": str(rng.choice(["left", "right"])),
@@ -49,12 +51,14 @@ def test_random_batches(host, seed, padded_on_kernels):
         }
         expected = reference([as_numpy(x) for x in inputs], **options, dtype=target)
 
-        got, sizes = pad_stack(inputs, **options, dtype=host.dtype(target), return_sizes=True)
-        assert got.is_contiguous() if host.name == "torch" else got.flags.c_contiguous
+        got, sizes = pad_stack(inputs, **options, dtype=backend.dtype(target), return_sizes=True)
+        assert got.is_contiguous() if backend.name == "torch" else got.flags.c_contiguous
         assert_same(as_numpy(got), expected, any_nan=source != target)
-        assert_same(sizes, host.array(shapes, "int64"))
+        assert_same(sizes, backend.array(shapes, "int64"))
 
-        out, _ = laid_out(rng, host, expected.shape, target, draw_layout(rng, host, rank + 1, writable=True))
+        out, _ = laid_out(
+            rng, backend, expected.shape, target, draw_layout(rng, backend, rank + 1, writable=True)
+        )
         assert pad_stack(inputs, **options, out=out) is out
         assert_same(as_numpy(out), expected, any_nan=source != target)
 
@@ -65,8 +69,8 @@ def test_fills_that_print_alike_are_told_apart(any_path):
         assert hc.pad_stack(inputs, fill=fill)[1, 1] == np.float32(fill)
 
 
-def test_a_repeated_call_is_still_promoted_and_checked(host, any_path):
-    narrow, wide = host.array([1], "uint8"), host.array([2, 300], "int64")
+def test_a_repeated_call_is_still_promoted_and_checked(backend, any_path):
+    narrow, wide = backend.array([1], "uint8"), backend.array([2, 300], "int64")
     for _ in range(2):
         assert hc.pad_stack([narrow, narrow[:0]], fill=7).tolist() == [[1], [7]]
         assert hc.pad_stack([narrow, wide], fill=7).tolist() == [[1, 7], [2, 300]]
@@ -75,8 +79,8 @@ def test_a_repeated_call_is_still_promoted_and_checked(host, any_path):
             hc.pad_stack([narrow], fill=-1)
 
 
-def test_left_padding_with_an_empty_input(host, any_path):
-    got, sizes = pad_stack([host.array(x) for x in ([4, 5, 6], [7], [])], side="left", return_sizes=True)
+def test_left_padding_with_an_empty_input(backend, any_path):
+    got, sizes = pad_stack([backend.array(x) for x in ([4, 5, 6], [7], [])], side="left", return_sizes=True)
     assert got.tolist() == [[4, 5, 6], [0, 0, 7], [0, 0, 0]]
     assert sizes.tolist() == [[3], [1], [0]]
 
@@ -85,17 +89,17 @@ def test_lists_keep_their_integers():
     assert_same(pad_stack([[4, 5], []], fill=-1), np.array([[4, 5], [-1, -1]]))
 
 
-def test_two_ragged_dims(host, any_path):
-    got = pad_stack([host.array(np.ones((1, 3))), host.array(np.ones((2, 2)))])
+def test_two_ragged_dims(backend, any_path):
+    got = pad_stack([backend.array(np.ones((1, 3))), backend.array(np.ones((2, 2)))])
     assert got.tolist() == [[[1, 1, 1], [0, 0, 0]], [[1, 1, 0], [1, 1, 0]]]
 
 
-def test_scalars_all_empty_inputs_and_other_casts(host, any_path):
-    assert pad_stack([host.array(1), host.array(2)]).tolist() == [1, 2]
-    assert pad_stack([host.array([]), host.array([])]).shape == (2, 0)
+def test_scalars_all_empty_inputs_and_other_casts(backend, any_path):
+    assert pad_stack([backend.array(1), backend.array(2)]).tolist() == [1, 2]
+    assert pad_stack([backend.array([]), backend.array([])]).shape == (2, 0)
     assert_same(
-        pad_stack([host.array([1], "int32"), host.array([2, 3], "int64")]),
-        host.array([[1, 0], [2, 3]], "int64"),
+        pad_stack([backend.array([1], "int32"), backend.array([2, 3], "int64")]),
+        backend.array([[1, 0], [2, 3]], "int64"),
     )
 
 
@@ -111,25 +115,25 @@ def test_scalars_all_empty_inputs_and_other_casts(host, any_path):
         ("a", "float32"),
     ],
 )
-def test_a_fill_that_is_lost_is_refused(host, any_path, fill, dtype):
+def test_a_fill_that_is_lost_is_refused(backend, any_path, fill, dtype):
     with pytest.raises(ValueError, match="cannot hold"):
-        pad_stack([host.array([1], dtype), host.array([1, 1], dtype)], fill=fill)
+        pad_stack([backend.array([1], dtype), backend.array([1, 1], dtype)], fill=fill)
 
 
 @pytest.mark.parametrize("fill", [0.1, 0.0, -0.0, float("-inf"), 65504])
-def test_a_float_fill_is_rounded(host, any_path, fill):
-    assert_same(pad_stack([host.array([]), host.array([1])], fill=fill), host.array([[fill], [1]]))
+def test_a_float_fill_is_rounded(backend, any_path, fill):
+    assert_same(pad_stack([backend.array([]), backend.array([1])], fill=fill), backend.array([[fill], [1]]))
 
 
-def test_errors_name_the_input(host, any_path):
+def test_errors_name_the_input(backend, any_path):
     with pytest.raises(hc.ShapeError, match="input 1 has rank 2, but rank 1"):
-        pad_stack([host.array([1]), host.array([[1]])])
+        pad_stack([backend.array([1]), backend.array([[1]])])
     with pytest.raises(ValueError, match="side"):
-        pad_stack([host.array([1])], side="middle")
+        pad_stack([backend.array([1])], side="middle")
     with pytest.raises(ValueError, match="multiple"):
-        pad_stack([host.array([1])], multiple=0)
+        pad_stack([backend.array([1])], multiple=0)
     with pytest.raises(TypeError, match="input 1"):
-        pad_stack([np.ones(2), torch.ones(1)][:: 1 if host.name == "numpy" else -1])
+        pad_stack([np.ones(2), torch.ones(1)][:: 1 if backend.name == "numpy" else -1])
 
 
 @pytest.mark.parametrize("side", ["left", "right"])

@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from halfcat.batches import Collator, collate
 from halfcat.buffer import Buffer
-from halfcat.cpu.runtime import empty_cache
 from halfcat.cuts import chunk, split, unstack
 from halfcat.errors import AxisError, ShapeError
 from halfcat.explanation import explain
 from halfcat.joins import cat, stack
 from halfcat.padding import pad_stack
+from halfcat.runtime.control import empty_cache
 from halfcat.settings import options
 
 if TYPE_CHECKING:

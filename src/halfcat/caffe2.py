@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from halfcat.backends import backend_of, backend_of_dtype, inputs_of
+from halfcat.core.shapes import Shape, checked_axis, checked_sizes, joined_shape, piece_shape
+from halfcat.core.status import ALIKE, CAT, STACK
 from halfcat.errors import CastError, ShapeError
-from halfcat.hosts import host_of, host_of_dtype, inputs_of
-from halfcat.plan.shapes import Shape, checked_axis, checked_sizes, joined_shape, piece_shape
-from halfcat.plan.verdicts import ALIKE, CAT, STACK
 
 __all__ = [
     "Cost",
@@ -64,7 +64,7 @@ def _shape(tensor: Any, label: str = "the input") -> Shape:
 
 
 def _dtype(tensor: Any) -> Any:
-    return np.dtype(tensor.dtype) if host_of_dtype(tensor.dtype).name == "numpy" else tensor.dtype
+    return np.dtype(tensor.dtype) if backend_of_dtype(tensor.dtype).name == "numpy" else tensor.dtype
 
 
 def _nbytes(tensor: Any) -> int:
@@ -166,7 +166,7 @@ def _plan_by_lengths(x: Any, lengths: Any, num_outputs: int, dim: int, scaling: 
 
 
 def _cut(x: Any, cut: _Cut) -> tuple[Any, ...]:
-    return host_of(x).cut(x, cut.axis, STACK if cut.drop else CAT, cut.sizes, None)
+    return backend_of(x).cut(x, cut.axis, STACK if cut.drop else CAT, cut.sizes, None)
 
 
 def _specs(x: Any, cut: _Cut) -> tuple[TensorSpec, ...]:
@@ -184,16 +184,16 @@ def concat(
     (array([[1, 1, 0]]), array([2, 1], dtype=int32))
     """
     dim = _dim(axis, order, add_axis)
-    inputs, host = inputs_of(inputs)
+    inputs, backend = inputs_of(inputs)
     mode, extents = STACK if add_axis else CAT, [0]
-    output = host.attempt("copy", inputs, dim, mode | ALIKE, None, None)
+    output = backend.attempt("copy", inputs, dim, mode | ALIKE, None, None)
     if output is not None and output.shape[dim] <= _MAX_INFO:
         extents = [1] * len(inputs) if add_axis else _extents(inputs, dim)
     if 0 in extents:  # cat passes over an input of shape (0,), but Concat does not
         _, extents = _plan_concat(inputs, dim, add_axis)
     if output is None:
-        output = host.join(inputs, dim, mode, None, None)
-    return output, host.as_array(extents, host.int32)
+        output = backend.join(inputs, dim, mode, None, None)
+    return output, backend.as_array(extents, backend.int32)
 
 
 def split(
@@ -237,7 +237,7 @@ def infer_concat(
     shape, extents = _plan_concat(inputs, _dim(axis, order, add_axis), add_axis)
     dtype = inputs[0].dtype
     native = dtype if getattr(_dtype(inputs[0]), "isnative", True) else _dtype(inputs[0]).newbyteorder()
-    return TensorSpec(shape, native), TensorSpec((len(extents),), host_of_dtype(dtype).int32)
+    return TensorSpec(shape, native), TensorSpec((len(extents),), backend_of_dtype(dtype).int32)
 
 
 def infer_split(

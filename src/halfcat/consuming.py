@@ -3,10 +3,10 @@
 import ctypes
 from typing import Any
 
-from halfcat.hosts import inputs_of
-from halfcat.hosts.base import Host, is_traced
-from halfcat.plan.shapes import is_skipped
-from halfcat.plan.verdicts import BLANK, CAT
+from halfcat.backends import inputs_of
+from halfcat.backends.base import Backend, is_traced
+from halfcat.core.shapes import is_skipped
+from halfcat.core.status import BLANK, CAT
 from halfcat.settings import options
 
 #: The inputs are freed in about this many groups. Trades the peak against the cost of a call for each.
@@ -17,28 +17,32 @@ GROUP_BYTES = 2 * 1024 * 1024
 WORTHWHILE_BYTES = 8 * 1024 * 1024
 
 
-def _cast_may_raise(host: Host, arrays: list[Any], dtype: Any) -> bool:
+def _cast_may_raise(backend: Backend, arrays: list[Any], dtype: Any) -> bool:
     """NumPy can be set to raise on overflow, which must not strike with half of the inputs gone."""
-    return host.name == "numpy" and any(
-        host.promote(own, dtype) != dtype for own in {x.dtype for x in arrays}
+    return backend.name == "numpy" and any(
+        backend.promote(own, dtype) != dtype for own in {x.dtype for x in arrays}
     )
 
 
 def join_and_release(arrays: list[Any], dim: int, dtype: Any) -> Any:
     """The cat of ``arrays``, which it empties; or None, with the list untouched, if that saves nothing."""
-    host = inputs_of(arrays)[1]
+    backend = inputs_of(arrays)[1]
     if is_traced():
         return None
-    result = host.run("copy", arrays, dim, CAT | BLANK, dtype, None)
-    if type(result) is int or result.nbytes < WORTHWHILE_BYTES or _cast_may_raise(host, arrays, result.dtype):
+    result = backend.run("copy", arrays, dim, CAT | BLANK, dtype, None)
+    if (
+        type(result) is int
+        or result.nbytes < WORTHWHILE_BYTES
+        or _cast_may_raise(backend, arrays, result.dtype)
+    ):
         return None
     axis = dim % result.ndim
-    stride = result.strides[axis] if host.name == "numpy" else result.stride(axis) * result.itemsize
+    stride = result.strides[axis] if backend.name == "numpy" else result.stride(axis) * result.itemsize
     if result.shape[axis] * stride < WORTHWHILE_BYTES:
         return None
 
     groups = min(GROUPS, result.nbytes // GROUP_BYTES)
-    extents = [0 if is_skipped(shape, len(shape)) else shape[axis] for shape in host.shapes(arrays)]
+    extents = [0 if is_skipped(shape, len(shape)) else shape[axis] for shape in backend.shapes(arrays)]
     end, before = result.shape[axis], (slice(None),) * axis
     # glibc keeps freed blocks of up to 32 MB resident unless it is asked not to.
     give_back = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
@@ -49,7 +53,7 @@ def join_and_release(arrays: list[Any], dim: int, dtype: Any) -> Any:
                 while start and (end - start) * groups < result.shape[axis]:
                     first -= 1
                     start -= extents[first]
-                host.join(arrays[first:], axis, CAT, None, result[(*before, slice(start, end))])
+                backend.join(arrays[first:], axis, CAT, None, result[(*before, slice(start, end))])
                 del arrays[first:]
                 end = start
                 give_back(0)

@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from halfcat.hosts import BY_TYPE, host_of
-from halfcat.hosts.base import Host
+from halfcat.backends import BY_TYPE, backend_of
+from halfcat.backends.base import Backend
+from halfcat.core.shapes import checked_axis, checked_sizes, chunk_sizes, integer, split_sizes
+from halfcat.core.status import CAT, STACK
 from halfcat.joins import UNSET, Array, either_name
-from halfcat.plan.shapes import checked_axis, checked_sizes, chunk_sizes, integer, split_sizes
-from halfcat.plan.verdicts import CAT, STACK
 
 
-def _located(x: Any, dim: int, axis: int) -> tuple[Any, Host, int, int]:
-    """The input as an array, its host, the axis counted from the front, and the size on it."""
-    host = BY_TYPE.get(type(x))
-    if host is None:
-        host, x = host_of(x), x if hasattr(x, "shape") else np.asarray(x)
+def _located(x: Any, dim: int, axis: int) -> tuple[Any, Backend, int, int]:
+    """The input as an array, its backend, the axis counted from the front, and the size on it."""
+    backend = BY_TYPE.get(type(x))
+    if backend is None:
+        backend, x = backend_of(x), x if hasattr(x, "shape") else np.asarray(x)
     shape = x.shape
     dim = checked_axis(dim if axis is UNSET else either_name(dim, axis), len(shape), "the input")
-    return x, host, dim, integer(shape[dim])
+    return x, backend, dim, integer(shape[dim])
 
 
 def split(
@@ -33,18 +33,18 @@ def split(
 ) -> tuple[Array, ...]:
     """Cut ``x`` into contiguous copies: of length ``sizes`` and a shorter last one, or of the listed lengths.
 
-    These are ``torch.split``'s rules for both hosts; ``np.split`` takes a count or cut points instead.
+    These are ``torch.split``'s rules for both backends; ``np.split`` takes a count or cut points instead.
 
     >>> hc.split(np.arange(5), [2, 3])
     (array([0, 1]), array([2, 3, 4]))
     """
-    x, host, dim, extent = _located(x, dim, axis)
+    x, backend, dim, extent = _located(x, dim, axis)
     given: Any = sizes
     if type(given) is not int and hasattr(given, "tolist"):
         given = given.tolist()
     if type(given) is not int and hasattr(given, "__iter__"):
-        return host.cut(x, dim, CAT, checked_sizes(given, extent), out)
-    return host.cut(x, dim, CAT, split_sizes(extent, integer(given)), out)
+        return backend.cut(x, dim, CAT, checked_sizes(given, extent), out)
+    return backend.cut(x, dim, CAT, split_sizes(extent, integer(given)), out)
 
 
 def chunk(x: Array, chunks: int, dim: int = 0, *, axis: int = UNSET) -> tuple[Array, ...]:
@@ -53,8 +53,8 @@ def chunk(x: Array, chunks: int, dim: int = 0, *, axis: int = UNSET) -> tuple[Ar
     >>> hc.chunk(np.arange(6), 4)
     (array([0, 1]), array([2, 3]), array([4, 5]))
     """
-    x, host, dim, extent = _located(x, dim, axis)
-    return host.cut(x, dim, CAT, chunk_sizes(extent, integer(chunks)), None)
+    x, backend, dim, extent = _located(x, dim, axis)
+    return backend.cut(x, dim, CAT, chunk_sizes(extent, integer(chunks)), None)
 
 
 def unstack(
@@ -65,5 +65,5 @@ def unstack(
     >>> hc.unstack(np.array([[1, 3], [2, 4]]), dim=-1)
     (array([1, 2]), array([3, 4]))
     """
-    x, host, dim, extent = _located(x, dim, axis)
-    return host.cut(x, dim, STACK, (1,) * index(extent), out)
+    x, backend, dim, extent = _located(x, dim, axis)
+    return backend.cut(x, dim, STACK, (1,) * index(extent), out)

@@ -4,18 +4,19 @@ from array import array
 from collections.abc import Iterable
 from typing import Any
 
-from halfcat.cpu import runtime, state
-from halfcat.hosts import inputs_of
+from halfcat.backends import inputs_of
+from halfcat.core import status
+from halfcat.core.shapes import joined_shape
 from halfcat.joins import UNSET, either_name, flattened, numpy_flattens
-from halfcat.plan import verdicts
-from halfcat.plan.shapes import joined_shape
+from halfcat.kernels.cpu import state
+from halfcat.runtime import control
 
 _KERNELS = {
     state.RUNS: "copy runs of bytes",
     state.LINE: "gather broadcast, reversed or stepped rows into vectors",
     state.CONVERT: "cast while copying",
     state.TRANSPOSE: "transpose tiles in registers",
-    state.WEAVE: "interleave the inputs in registers",
+    state.INTERLEAVE: "interleave the inputs in registers",
 }
 
 
@@ -35,33 +36,33 @@ def explain(
     """
     if axis is not UNSET:
         dim = either_name(dim, axis)
-    inputs, host = inputs_of(arrays)
+    inputs, backend = inputs_of(arrays)
     if dim is None:
         if out is None and numpy_flattens(inputs):
             return f"NumPy flattens and joins {len(inputs)} inputs, because one is strided or a number."
         inputs, dim = flattened(inputs), 0
-    task = f"{len(inputs)} inputs into shape {joined_shape(host.shapes(inputs), dim, stack=stack)}"
-    mode, notes = verdicts.DRY | (verdicts.STACK if stack else verdicts.CAT), []
+    task = f"{len(inputs)} inputs into shape {joined_shape(backend.shapes(inputs), dim, stack=stack)}"
+    mode, notes = status.DRY | (status.STACK if stack else status.CAT), []
     if out is not None:
-        host.check_out(inputs, dim, mode, dtype, out)
-    plan = host.run("copy", inputs, int(dim), mode, dtype, out)
-    if plan == verdicts.OVERLAP:
+        backend.check_out(inputs, dim, mode, dtype, out)
+    plan = backend.run("copy", inputs, int(dim), mode, dtype, out)
+    if plan == status.OVERLAP:
         notes.append("The result goes through a temporary, because out shares memory with an input.")
-        plan = host.run("copy", inputs, int(dim), mode, out.dtype, None)
-    if plan == verdicts.GRADIENT and out is None and host.repays_recording(inputs, len(inputs)):
+        plan = backend.run("copy", inputs, int(dim), mode, out.dtype, None)
+    if plan == status.REQUIRES_GRAD and out is None and backend.is_worth_recording(inputs, len(inputs)):
         notes.append("Gradients are recorded.")
-        plan = host.run("copy", inputs, int(dim), mode | verdicts.DETACHED, dtype, None)
+        plan = backend.run("copy", inputs, int(dim), mode | status.DETACHED, dtype, None)
     if isinstance(plan, int):
-        return f"{host.title} joins {task}, because {verdicts.REASONS[plan]}."
+        return f"{backend.title} joins {task}, because {status.REASONS[plan]}."
     if isinstance(plan, str):
         return "\n".join([f"halfcat's Triton kernels join {task} on {inputs[0].device}: {plan}.", *notes])
 
     families, nbytes, tiles, wanted, pooled = array("q", plan)
-    kernels = "; ".join(text for key, text in _KERNELS.items() if families >> key // verdicts.KERNEL & 1)
-    memory = "on huge pages, recycled where possible" if pooled else f"allocated by {host.title}"
+    kernels = "; ".join(text for key, text in _KERNELS.items() if families >> key // status.KERNEL & 1)
+    memory = "on huge pages, recycled where possible" if pooled else f"allocated by {backend.title}"
     lines = [
         f"halfcat's kernels join {task}: they {kernels}.",
-        f"Bytes: {nbytes:,}. Tiles: {tiles:,}. Threads: {min(wanted, tiles, runtime.thread_limit())}.",
+        f"Bytes: {nbytes:,}. Tiles: {tiles:,}. Threads: {min(wanted, tiles, control.thread_limit())}.",
         f"The result is {memory}." if out is None else "The result is written into out.",
     ]
     return "\n".join(lines + notes)

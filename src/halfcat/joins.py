@@ -5,9 +5,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from halfcat.backends import BY_TYPE, inputs_of, is_tensor
 from halfcat.consuming import join_and_release
-from halfcat.hosts import BY_TYPE, inputs_of, is_tensor
-from halfcat.plan.verdicts import CAT, FLAT, STACK
+from halfcat.core.status import CAT, FLAT, STACK
 
 Array = TypeVar("Array")
 #: The default of ``axis``, where None has a meaning of its own.
@@ -35,8 +35,8 @@ def numpy_flattens(arrays: Sequence[Any]) -> bool:
 
 
 def _flat(arrays: Iterable[Any], dtype: Any, out: Any) -> Any:
-    inputs, host = inputs_of(arrays)
-    if (result := host.attempt("copy", inputs, 0, CAT | FLAT, dtype, out)) is not None:
+    inputs, backend = inputs_of(arrays)
+    if (result := backend.attempt("copy", inputs, 0, CAT | FLAT, dtype, out)) is not None:
         return result
     if out is None and numpy_flattens(inputs):
         return np.concatenate(inputs, axis=None, dtype=dtype)
@@ -77,12 +77,12 @@ def cat(
         return _consumed(arrays, dim, dtype, out)
     if dim is None:
         return _flat(arrays, dtype, out)
-    host = (
+    backend = (
         BY_TYPE.get(type(arrays[0])) if (type(arrays) is list or type(arrays) is tuple) and arrays else None
     )
-    if host is None:
-        arrays, host = inputs_of(arrays)
-    join = host.join
+    if backend is None:
+        arrays, backend = inputs_of(arrays)
+    join = backend.join
     return join(arrays, dim, CAT, dtype, out)
 
 
@@ -97,10 +97,10 @@ def stack(
     """
     if axis is not UNSET:
         dim = either_name(dim, axis)
-    host = (
+    backend = (
         BY_TYPE.get(type(arrays[0])) if (type(arrays) is list or type(arrays) is tuple) and arrays else None
     )
-    if host is None:
-        arrays, host = inputs_of(arrays)
-    join = host.join
+    if backend is None:
+        arrays, backend = inputs_of(arrays)
+    join = backend.join
     return join(arrays, dim, STACK, dtype, out)

@@ -7,11 +7,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from halfcat.hosts import inputs_of, is_tensor
-from halfcat.hosts.base import Host, check_one_target, is_traced
-from halfcat.hosts.binding import Arrays
-from halfcat.plan.shapes import Shape, padded_shape
-from halfcat.plan.verdicts import ALIKE, CAST, DETACHED, GRADIENT, LEFT, MODE, PAD, STACK
+from halfcat.backends import inputs_of, is_tensor
+from halfcat.backends.base import Backend, check_one_target, is_traced
+from halfcat.backends.binding import Arrays
+from halfcat.core.shapes import Shape, padded_shape
+from halfcat.core.status import (
+    ALIKE,
+    DETACHED,
+    LEFT,
+    MODE_ACTIVE,
+    PAD,
+    REQUIRES_GRAD,
+    STACK,
+    UNSUPPORTED_CAST,
+)
 
 MAX_MULTIPLE = 2**40
 MOST_SCALARS = 64
@@ -19,20 +28,20 @@ MOST_SCALARS = 64
 _scalars: dict[tuple[Any, type, str], Any] = {}
 
 
-def _held(host: Host, fill: Any, dtype: Any) -> Any:
-    held = host.held(fill, dtype)
+def _held(backend: Backend, fill: Any, dtype: Any) -> Any:
+    held = backend.held(fill, dtype)
     if held is None:
         raise ValueError(f"the fill is {fill!r}, which dtype {dtype} cannot hold")
     return held
 
 
-def _scalar(host: Host, fill: Any, dtype: Any) -> Any:
+def _scalar(backend: Backend, fill: Any, dtype: Any) -> Any:
     """The fill as a 0-d array. No torch mode may be active."""
     key = dtype, type(fill), repr(fill)  # the text tells -0.0 from 0.0
     if (scalar := _scalars.get(key)) is None:
         if len(_scalars) >= MOST_SCALARS:
             _scalars.clear()
-        scalar = _scalars[key] = host.as_array(_held(host, fill, dtype), dtype)
+        scalar = _scalars[key] = backend.as_array(_held(backend, fill, dtype), dtype)
     return scalar
 
 
@@ -45,28 +54,28 @@ def padding_mode(side: str, multiple: int) -> int:
     return STACK | LEFT * (side == "left") | PAD * index(multiple)
 
 
-def _result_dtype(host: Host, arrays: Arrays, dtype: Any, out: Any) -> Any:
+def _result_dtype(backend: Backend, arrays: Arrays, dtype: Any, out: Any) -> Any:
     check_one_target(dtype, out)
     dtypes = [*{array.dtype for array in arrays}]
     if len(dtypes) == 1 and dtype is None and out is None and getattr(dtypes[0], "isnative", True):
         return dtypes[0]
     if out is not None:
-        host.shapes([out], "out")
+        backend.shapes([out], "out")
         target = out.dtype
     elif dtype is not None:
-        target = host.checked_dtype(dtype)
-    elif host.name == "numpy":  # whose promotion is not associative
+        target = backend.checked_dtype(dtype)
+    elif backend.name == "numpy":  # whose promotion is not associative
         target = np.result_type(*dtypes)
     else:
-        target = reduce(host.promote, dtypes)
-    if dtypes != [target] and (out is not None or host.name == "numpy"):
-        host.check_casts(arrays, target)
+        target = reduce(backend.promote, dtypes)
+    if dtypes != [target] and (out is not None or backend.name == "numpy"):
+        backend.check_casts(arrays, target)
     return target
 
 
-def _as_arrays(host: Host, inputs: Arrays) -> Arrays:
-    host.shapes(inputs)  # refuses a mix of hosts
-    arrays = [host.as_array(value) for value in inputs]
+def _as_arrays(backend: Backend, inputs: Arrays) -> Arrays:
+    backend.shapes(inputs)  # refuses a mix of backends
+    arrays = [backend.as_array(value) for value in inputs]
     # An empty list has no dtype of its own, and must not promote the others.
     typed = [hasattr(value, "dtype") or array.size > 0 for value, array in zip(inputs, arrays, strict=True)]
     dtype = arrays[typed.index(True) if any(typed) else 0].dtype
@@ -83,29 +92,29 @@ def _boxes(shapes: list[Shape], padded: Shape, left: bool) -> list[tuple[slice, 
     ]
 
 
-def _padded(host: Host, inputs: Arrays, fill: Any, mode: int, dtype: Any, out: Any) -> Any:
-    result: Any = MODE
-    if not host.in_mode():
-        scalar = _scalar(host, fill, dtype)
-        result = host.run("pad", inputs, 0, mode, scalar, out)
-        if type(result) is int and result == CAST:
-            inputs = [host.as_array(array, dtype) for array in inputs]
-            result = host.run("pad", inputs, 0, mode, scalar, out)
+def _padded(backend: Backend, inputs: Arrays, fill: Any, mode: int, dtype: Any, out: Any) -> Any:
+    result: Any = MODE_ACTIVE
+    if not backend.in_mode():
+        scalar = _scalar(backend, fill, dtype)
+        result = backend.run("pad", inputs, 0, mode, scalar, out)
+        if type(result) is int and result == UNSUPPORTED_CAST:
+            inputs = [backend.as_array(array, dtype) for array in inputs]
+            result = backend.run("pad", inputs, 0, mode, scalar, out)
     if type(result) is not int:
         return result
-    shapes = host.shapes(inputs)
+    shapes = backend.shapes(inputs)
     padded = padded_shape(shapes, mode // PAD)
     boxes = _boxes(shapes, padded, bool(mode & LEFT))
-    if result == GRADIENT and out is None:
-        result = host.run("pad", inputs, 0, mode | DETACHED, scalar, None)
+    if result == REQUIRES_GRAD and out is None:
+        result = backend.run("pad", inputs, 0, mode | DETACHED, scalar, None)
         if type(result) is not int:
-            return host.record_padding(result, inputs, boxes)
-    held = _held(host, fill, dtype)
+            return backend.record_padding(result, inputs, boxes)
+    held = _held(backend, fill, dtype)
     rows = [
-        host.pad_itself(host.as_array(x, dtype), padded, box, held)
+        backend.pad_itself(backend.as_array(x, dtype), padded, box, held)
         for x, box in zip(inputs, boxes, strict=True)
     ]
-    return host.join(rows, 0, STACK, None, out)
+    return backend.join(rows, 0, STACK, None, out)
 
 
 def pad_stack(
@@ -127,19 +136,19 @@ def pad_stack(
     array([[4, 5, 6],
            [0, 0, 7]])
     """
-    mode, (inputs, host), result = padding_mode(side, multiple), inputs_of(arrays), None
+    mode, (inputs, backend), result = padding_mode(side, multiple), inputs_of(arrays), None
     if (
         dtype is None
         and type(fill) in (int, float)
-        and type(inputs[0]) is host.array_type
+        and type(inputs[0]) is backend.array_type
         and not is_traced()
     ):
         scalar = _scalars.get(
             (inputs[0].dtype, type(fill), repr(fill))
         )  # a call like an earlier one needs no checks
-        result = None if scalar is None else host.attempt("pad", inputs, 0, mode | ALIKE, scalar, out)
+        result = None if scalar is None else backend.attempt("pad", inputs, 0, mode | ALIKE, scalar, out)
     if result is None:
-        inputs = inputs if {*map(type, inputs)} == {host.array_type} else _as_arrays(host, inputs)
+        inputs = inputs if {*map(type, inputs)} == {backend.array_type} else _as_arrays(backend, inputs)
         fill = fill.item() if is_tensor(fill) else fill[()] if isinstance(fill, np.ndarray) else fill
-        result = _padded(host, inputs, fill, mode, _result_dtype(host, inputs, dtype, out), out)
-    return (result, host.as_array(host.shapes(inputs), host.int64)) if return_sizes else result
+        result = _padded(backend, inputs, fill, mode, _result_dtype(backend, inputs, dtype, out), out)
+    return (result, backend.as_array(backend.shapes(inputs), backend.int64)) if return_sizes else result

@@ -62,7 +62,7 @@ def options(
     """Change how halfcat works, in the whole process, inside a ``with`` block. Results stay the same.
 
     ``threads`` is the most threads that one call uses. ``delegate=False`` keeps calls on the kernels
-    even where the host is as fast. ``cache_bytes`` bounds the freed memory that is kept for reuse.
+    even where the backend is as fast. ``cache_bytes`` bounds the freed memory that is kept for reuse.
 
     >>> with hc.options(threads=1, cache_bytes=0):
     ...     hc.cat([np.ones(2), np.zeros(1)])

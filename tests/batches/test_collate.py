@@ -55,7 +55,7 @@ SAMPLES = {
     "mixed arrays": lambda i: np.full(2, 2049, ["int32", "float16", "int16"][i]),
     "wider arrays": lambda i: np.full(2, 2049.5, ["float16", "float32", "float16"][i]),
     "mixed tensors": lambda i: torch.ones(2, dtype=[torch.float16, torch.bfloat16, torch.uint8][i]),
-    "mixed hosts": lambda i: [np.ones(2, np.float16), torch.ones(2), [1, 2]][i],
+    "mixed backends": lambda i: [np.ones(2, np.float16), torch.ones(2), [1, 2]][i],
     "subclasses": lambda i: (torch.ones(2).as_subclass(Marked), np.ones((2, 2)).view(np.recarray)),
     "large": lambda i: (np.full((3, 300, 300), i, np.float16), torch.full((3, 300, 300), i)),
 }
@@ -69,9 +69,9 @@ def test_it_gives_what_default_collate_gives(make, any_path):
 
 @pytest.mark.parametrize("to", ["torch", "numpy"])
 @pytest.mark.parametrize("dtype", sorted(set(DTYPES)))
-def test_any_layout_keeps_its_bits_between_hosts(host, dtype, to, any_path):
+def test_any_layout_keeps_its_bits_between_backends(backend, dtype, to, any_path):
     rng = np.random.default_rng(1)
-    samples = [laid_out(rng, host, (3, 4, 5), dtype, draw_layout(rng, host, 3))[0] for _ in range(6)]
+    samples = [laid_out(rng, backend, (3, 4, 5), dtype, draw_layout(rng, backend, 3))[0] for _ in range(6)]
     batch = hc.Collator(to=to)(samples)
     assert torch.is_tensor(batch) == (to == "torch")
     assert_same(as_numpy(batch), np.stack([as_numpy(sample) for sample in samples]))
@@ -97,8 +97,8 @@ def test_rows_of_a_read_only_memory_map(tmp_path):
 
 
 @pytest.mark.parametrize("length", [4, 300_000])
-def test_a_batch_is_an_ordinary_tensor(host, length):
-    batch = hc.collate([host.array(np.ones(length))] * 2)
+def test_a_batch_is_an_ordinary_tensor(backend, length):
+    batch = hc.collate([backend.array(np.ones(length))] * 2)
     assert batch.untyped_storage().nbytes() == batch.nbytes
     assert batch.resize_(3, length).share_memory_()[:2].eq(1).all()
 
@@ -177,17 +177,17 @@ def test_errors_say_where(samples, error, message, any_path):
 
 
 @pytest.mark.parametrize("to", ["torch", "numpy"])
-def test_one_fill_pads_every_field_that_has_a_length(host, to, any_path):
-    samples = [(host.array(row, "int64"), host.array(len(row)), 1) for row in ([4, 5, 6], [7], [])]
+def test_one_fill_pads_every_field_that_has_a_length(backend, to, any_path):
+    samples = [(backend.array(row, "int64"), backend.array(len(row)), 1) for row in ([4, 5, 6], [7], [])]
     ids, lengths, ones = hc.Collator(pad=-1, side="left", multiple=2, to=to)(samples)
     assert ids.tolist() == [[-1, 4, 5, 6], [-1, -1, -1, 7], [-1] * 4]
     assert (lengths.tolist(), ones.tolist()) == ([3, 1, 0], [1] * 3)
 
 
-def test_a_mapping_pads_the_fields_it_names_and_those_inside_them(host):
+def test_a_mapping_pads_the_fields_it_names_and_those_inside_them(backend):
     def sample(n):
-        ones = host.array(np.ones((n, 3 - n)))
-        return {"text": {"ids": ones, "labels": ones}, "point": Point(ones, 0), "image": host.array([1])}
+        ones = backend.array(np.ones((n, 3 - n)))
+        return {"text": {"ids": ones, "labels": ones}, "point": Point(ones, 0), "image": backend.array([1])}
 
     batch = hc.Collator(pad={"text": 0, "labels": -100, "x": 0}, multiple=2)([sample(1), sample(2)])
     assert batch["text"]["ids"].tolist() == batch["point"].x.tolist() == [[[1, 1], [0, 0]], [[1, 0], [1, 0]]]
@@ -206,26 +206,26 @@ def test_lists_of_numbers_are_padded_as_sequences():
     assert [part.tolist() for part in batch["pair"]] == [[[1, 0], [1, 1]], [1, 2]]
 
 
-def test_padding_errors_name_the_field(host):
+def test_padding_errors_name_the_field(backend):
     with pytest.raises(
         hc.ShapeError, match=r"field 'a', sample 1 has shape \(1, 1\), but sample 0 has \(2,\)"
     ):
-        hc.Collator(pad=0)([{"a": host.array([1, 2])}, {"a": host.array([[1]])}])
+        hc.Collator(pad=0)([{"a": backend.array([1, 2])}, {"a": backend.array([[1]])}])
     with pytest.raises((ValueError, OverflowError), match=r"(?s)-100.*field 'a'"):
-        hc.Collator(pad=-100)([{"a": host.array([1], "uint8")}])
+        hc.Collator(pad=-100)([{"a": backend.array([1], "uint8")}])
 
 
 @pytest.mark.parametrize("pad", [None, 0])
 @pytest.mark.parametrize("to", ["torch", "numpy"])
 @pytest.mark.parametrize("target", ["float16", "bfloat16", "float32", "float8_e4m3fn"])
-def test_dtype_casts_floating_fields_only(host, target, to, pad, any_path):
+def test_dtype_casts_floating_fields_only(backend, target, to, pad, any_path):
     rng = np.random.default_rng(2)
     names = ("float16", "bfloat16", "float32", "float64", "float8_e5m2")
-    floats = [host.array(rng.normal(size=9), name) for name in names]
-    sample = {"floats": floats, "number": 0.5, "bytes": dense(rng, host, (2,), "uint8"), "label": 1}
+    floats = [backend.array(rng.normal(size=9), name) for name in names]
+    sample = {"floats": floats, "number": 0.5, "bytes": dense(rng, backend, (2,), "uint8"), "label": 1}
     batch = hc.Collator(dtype=target, to=to, pad=pad)([sample, sample])
     for got, x in zip(batch["floats"], floats, strict=True):
-        assert_same(as_numpy(got[1]), as_numpy(host.cast(x, target)))
+        assert_same(as_numpy(got[1]), as_numpy(backend.cast(x, target)))
     assert [as_numpy(batch[name]).dtype for name in ("number", "bytes", "label")] == [
         target,
         "uint8",

@@ -80,10 +80,14 @@ def test_workers_give_what_the_trainer_would(convert, to, length):
         got["x"] += 1
 
 
-def test_padding_casts_and_promotion(host):
+def test_padding_casts_and_promotion(backend):
     def sample(i):
-        row = host.array(np.arange(1000 * i) % 200, "float32")
-        return row, np.ones(LARGE, ml_dtypes.bfloat16), host.array(np.ones(LARGE), ["uint8", "int32"][i % 2])
+        row = backend.array(np.arange(1000 * i) % 200, "float32")
+        return (
+            row,
+            np.ones(LARGE, ml_dtypes.bfloat16),
+            backend.array(np.ones(LARGE), ["uint8", "int32"][i % 2]),
+        )
 
     data, collator = [sample(i) for i in range(40)], hc.Collator(pad=7, multiple=64, dtype=torch.bfloat16)
     for got, expected in zip(loader(data, collator), DataLoader(data, 2, collate_fn=collator), strict=True):

@@ -13,11 +13,11 @@ import torch
 import triton
 from triton.runtime import interpreter
 
-from halfcat.cuda import kernels
-from halfcat.cuda.launch import Launcher
-from halfcat.hosts.torch import device as route
-from halfcat.hosts.torch.host import TORCH
-from halfcat.plan.verdicts import DEVICE
+from halfcat.backends.torch import cuda as route
+from halfcat.backends.torch.backend import TORCH
+from halfcat.core.status import ON_DEVICE
+from halfcat.kernels.cuda import kernels
+from halfcat.kernels.cuda.launch import Launcher
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -93,8 +93,8 @@ def device(request, monkeypatch):
     if HAS_GPU:
         return torch.device("cuda", torch.cuda.current_device())
     request.getfixturevalue("interpreted")
-    for entry in ("copy", "blanks", "pad"):  # as the CPU's builtins answer for CUDA tensors
-        monkeypatch.setattr(TORCH, entry, lambda *arguments: DEVICE)
+    for entry in ("copy", "allocate_outputs", "pad"):  # as the CPU's builtins answer for CUDA tensors
+        monkeypatch.setattr(TORCH, entry, lambda *arguments: ON_DEVICE)
     return torch.device("cpu")
 
 

@@ -5,18 +5,18 @@ import torch
 from click.testing import CliRunner
 
 import halfcat as hc
-from halfcat.bench.inputs import in_host
+from halfcat.bench.inputs import in_backend
 from halfcat.bench.measure import Settings
 from halfcat.bench.suites import cuda
 from halfcat.cli import app
-from halfcat.cuda.regimes import REGIMES
+from halfcat.kernels.cuda.regimes import REGIMES
 
 
 def test_each_recipe_falls_in_the_regime_that_it_is_listed_under(place, kernels_only):
     for regime, listed in (cuda.JOINED | cuda.JOINED_AND_CUT).items():
         for recipe in listed:
             work = recipe(cuda.SIZES[0] // 2, lambda usual, *others: usual)
-            inputs = [place(in_host("torch", array)) for array in work.inputs]
+            inputs = [place(in_backend("torch", array)) for array in work.inputs]
             dtype = work.dtype and getattr(torch, work.dtype)
             assert REGIMES[regime] in hc.explain(inputs, work.dim, dtype=dtype, stack=work.stack), work.name
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import halfcat as hc
-from halfcat.cuda import regimes
-from halfcat.hosts.torch import device as route
+from halfcat.backends.torch import cuda as route
+from halfcat.kernels.cuda import regimes
 from halfcat.padding import pad_stack
 
 
@@ -123,7 +123,7 @@ def test_a_captured_call_replays_on_new_values(count, values, captured, launches
     with captured() as replay:
         joined, padded = hc.cat(inputs), pad_stack(inputs[:2], fill=3)
     for _ in range(2):
-        hc.cat([values(2, 8)] * count)  # takes any host memory that the captured call has let go of
+        hc.cat([values(2, 8)] * count)  # takes any backend memory that the captured call has let go of
         for x in inputs:
             x.copy_(values(*x.shape))
         replay()

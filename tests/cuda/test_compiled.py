@@ -6,8 +6,8 @@ from importlib.metadata import version
 import pytest
 from packaging.version import Version
 
-from halfcat.cuda.launch import CARRIED_WORDS, compile_kernel
-from halfcat.plan.table import BFLOAT16, FLOAT16, FLOAT32, OPAQUE, UINT8
+from halfcat.core.table import BFLOAT16, FLOAT16, FLOAT32, OPAQUE, UINT8
+from halfcat.kernels.cuda.launch import CARRIED_WORDS, compile_kernel
 
 pytestmark = pytest.mark.parametrize("capability", [80, 90])
 MOVED = 1 << OPAQUE
@@ -81,16 +81,16 @@ def test_casts_have_16_bytes_on_their_wider_side(width, target, sources, loads, 
         *(pytest.param(*sides, 1, marks=UNALIGNED_RUNS_ACROSS) for sides in ((4, 1), (32, 8))),
     ],
 )
-def test_weaving_runs_along_each_sides_own_memory(cut, columns, whole, piece, capability):
-    kernel = compiled("weave", (2, OPAQUE, MOVED, cut, columns, whole, piece), capability)
+def test_interleaving_runs_along_each_sides_own_memory(cut, columns, whole, piece, capability):
+    kernel = compiled("interleave", (2, OPAQUE, MOVED, cut, columns, whole, piece), capability)
     read, written = (whole, piece) if cut else (piece, whole)
     assert (access_bytes(kernel, "ld"), access_bytes(kernel, "st")) == ({2 * read}, {2 * written})
     assert fastest_axes(kernel, "store" if cut else "load") == [0]
     assert fastest_axes(kernel, "load" if cut else "store") == [1 if columns > whole else 0]
 
 
-def test_weaving_casts(capability):
-    kernel = compiled("weave", (2, FLOAT16, MOVED | 1 << UINT8 | 1 << FLOAT32, 0, 8, 8, 1), capability)
+def test_interleaving_casts(capability):
+    kernel = compiled("interleave", (2, FLOAT16, MOVED | 1 << UINT8 | 1 << FLOAT32, 0, 8, 8, 1), capability)
     assert (access_bytes(kernel, "ld"), access_bytes(kernel, "st")) == ({1, 2, 4}, {16})
 
 

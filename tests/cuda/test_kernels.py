@@ -9,8 +9,8 @@ from support import CASTABLE, DTYPES, Torch, assert_same, dense, draw_layout, dr
 from triton.runtime.interpreter import interpreter_builder
 
 import halfcat as hc
-from halfcat.cuda import layout
-from halfcat.hosts.torch import device as route
+from halfcat.backends.torch import cuda as route
+from halfcat.kernels.cuda import encoding
 from halfcat.padding import pad_stack
 
 pytestmark = pytest.mark.usefixtures("kernels_only")
@@ -132,13 +132,13 @@ def paths(device, monkeypatch):
     carry_out = launcher.carry_out
 
     def record(encoded):
-        launch = layout.Launch.from_buffer(encoded)
+        launch = encoding.Launch.from_buffer(encoded)
         first, step = (
-            layout.LAUNCH_BYTES + 8 * layout.FILL_WORDS,
-            layout.BOX_BYTES + launch.rank * layout.AXIS_BYTES,
+            encoding.LAUNCH_BYTES + 8 * encoding.FILL_WORDS,
+            encoding.BOX_BYTES + launch.rank * encoding.AXIS_BYTES,
         )
-        assert launch.kernel == layout.BOXES
-        seen.append([layout.Box.from_buffer(encoded, first + i * step).path for i in range(launch.count)])
+        assert launch.kernel == encoding.BOXES
+        seen.append([encoding.Box.from_buffer(encoded, first + i * step).path for i in range(launch.count)])
         carry_out(encoded)
 
     monkeypatch.setattr(launcher, "carry_out", record)
@@ -156,7 +156,7 @@ def test_each_piece_gets_the_widest_access_that_its_alignment_allows(dtype, nois
 
 @pytest.mark.parametrize(("spoiled", "vector"), [(None, 8), (0, 2), (1, 2), (2, 2)])
 @pytest.mark.parametrize("side", ["source", "target"])
-@pytest.mark.parametrize("kind", ["rows", "squares", "woven"])
+@pytest.mark.parametrize("kind", ["rows", "squares", "interleaved"])
 def test_any_unaligned_offset_or_stride_narrows_the_access(
     kind, side, spoiled, vector, noise, launches, request
 ):
@@ -168,16 +168,16 @@ def test_any_unaligned_offset_or_stride_narrows_the_access(
             numbers[spoiled] += 2
         return noise(2**15).as_strided(shape, (*numbers[1:], 1), numbers[0])
 
-    out = view((2, 64, 8 if kind == "woven" else 64), "target")
+    out = view((2, 64, 8 if kind == "interleaved" else 64), "target")
     x = view((2, out.shape[2], 64), "source")
-    paths = None if kind == "woven" else request.getfixturevalue("paths")
+    paths = None if kind == "interleaved" else request.getfixturevalue("paths")
     inputs = [x] if kind == "rows" else [x.mT] if kind == "squares" else x.mT.split(1, 2)
     same(hc.cat(inputs, 2, out=out).contiguous(), torch.cat(inputs, 2).contiguous())
     whole_or_none = 8 if vector == 8 else 1
-    if kind == "woven":
+    if kind == "interleaved":
         assert launches[0].constants[-2:] == ((8, whole_or_none) if side == "source" else (whole_or_none, 8))
     else:
-        assert paths == [[vector if kind == "rows" else layout.SQUARE + whole_or_none]]
+        assert paths == [[vector if kind == "rows" else encoding.SQUARE + whole_or_none]]
 
 
 def test_an_odd_length_costs_only_its_tail(noise, paths):
@@ -190,13 +190,13 @@ def test_an_odd_length_costs_only_its_tail(noise, paths):
 def test_transposed_pieces_go_by_squares(dtype, noise, paths):
     inputs = [noise(2, 80, rows, dtype=dtype).mT for rows in (96, 67)]
     same(hc.cat(inputs, 1), torch.cat(inputs, 1))
-    assert paths == [[layout.SQUARE + 16 // inputs[0].itemsize, layout.SQUARE + 1]]
+    assert paths == [[encoding.SQUARE + 16 // inputs[0].itemsize, encoding.SQUARE + 1]]
 
 
 def test_a_cast_keeps_vectors_and_squares(noise, paths):
     inputs = [noise(40, 64), noise(40, 64, dtype="float32"), noise(64, 40, dtype="bfloat16").T]
     same(hc.cat(inputs, dtype=HALF), torch.cat([x.to(HALF) for x in inputs]), any_nan=True)
-    assert [path % layout.CAST_FROM for path in paths[0]] == [8, 4, layout.SQUARE + 8]
+    assert [path % encoding.CAST_FROM for path in paths[0]] == [8, 4, encoding.SQUARE + 8]
 
 
 def test_fills_are_written_in_vectors(noise, paths):
@@ -216,21 +216,21 @@ def test_fills_are_written_in_vectors(noise, paths):
         ((90,), [1] * 5, "int64", (1, 2)),
     ],
 )
-def test_narrow_pieces_are_woven_and_unwoven(rows, widths, dtype, vectors, noise, launches):
+def test_narrow_pieces_are_interleaved_and_unwoven(rows, widths, dtype, vectors, noise, launches):
     margins = [size + 1 for size in rows[1:]]  # so that the outer axes do not merge
     inputs = [noise(rows[0], *margins, width, dtype=dtype)[tuple(map(slice, rows))] for width in widths]
     whole = hc.cat(inputs, -1)
     same(whole, torch.cat(inputs, -1))
     for piece, x in zip(hc.split(whole, widths, -1), inputs, strict=True):
         same(piece, x.clone(memory_format=torch.contiguous_format))
-    assert [(name, constants[-2:]) for name, _, constants in launches] == [("weave", vectors)] * 2
+    assert [(name, constants[-2:]) for name, _, constants in launches] == [("interleave", vectors)] * 2
 
 
-def test_narrow_pieces_of_every_kind_are_cast_as_they_are_woven(noise, launches):
+def test_narrow_pieces_of_every_kind_are_cast_as_they_are_interleaved(noise, launches):
     inputs = [noise(600, 1 + i, dtype=dtype) for i, dtype in enumerate(CASTABLE)]
     for dtype in (HALF, BRAIN, SINGLE):
         same(hc.cat(inputs, 1, dtype=dtype), torch.cat([x.to(dtype) for x in inputs], 1), any_nan=True)
-    assert {launch.name for launch in launches} == {"weave"}
+    assert {launch.name for launch in launches} == {"interleave"}
 
 
 @pytest.mark.parametrize("target", [HALF, BRAIN, SINGLE])
@@ -252,7 +252,7 @@ def test_casts_round_as_torch_does(target, device, launches):
 
 
 def test_hundreds_of_uneven_inputs_take_one_launch_shared_out_by_bytes(noise, launches):
-    tile = layout.THREAD_BYTES << layout.LANE_BITS
+    tile = encoding.THREAD_BYTES << encoding.LANE_BITS
     inputs = [noise(1 + i % 5, 8) for i in range(200)] + [noise(10 * tile // 16, 8)]
     same(hc.cat(inputs), torch.cat(inputs))
     assert [launch.programs for launch in launches] == [200 + 10]
@@ -266,7 +266,7 @@ def test_channels_last_and_high_ranks(noise, launches):
     assert len(launches) == 2
 
 
-@pytest.mark.parametrize("shape", [(3, 64), (40, 2), (40, 32)], ids=["rows", "woven", "squares"])
+@pytest.mark.parametrize("shape", [(3, 64), (40, 2), (40, 32)], ids=["rows", "interleaved", "squares"])
 def test_offsets_beyond_32_bits(shape, device, noise, launches):
     memory = torch.empty(2**32 + 2**28, dtype=torch.uint8, device=device)  # few of its pages are touched
     far = memory.as_strided(shape, (2**32 // (shape[0] - 1) + 16 & -16, 1))

@@ -14,9 +14,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils import dlpack
 
 import halfcat as hc
-from halfcat.hosts.torch import layout
-from halfcat.hosts.torch.host import TORCH
-from halfcat.plan.verdicts import CAT, CUT, DEVICE, OUT, PAD, STACK, UNSEEN
+from halfcat.backends.torch import internals
+from halfcat.backends.torch.backend import TORCH
+from halfcat.core.status import CAT, CUT, ON_DEVICE, PAD, STACK, UNSUPPORTED, UNSUPPORTED_OUT
 
 DLPACK_CUDA = 2
 
@@ -34,22 +34,22 @@ def disguised(tensor, index=0):
 
 
 def test_the_keys_of_cuda_tensors_are_derived_rightly():
-    keys = layout.on_device(layout.discover(), "cuda")
-    assert layout._keys(disguised(torch.ones(1))) == keys.normal_keys
+    keys = internals.on_device(internals.discover(), "cuda")
+    assert internals._keys(disguised(torch.ones(1))) == keys.normal_keys
     with torch.inference_mode():
-        assert layout._keys(disguised(torch.ones(1))) == keys.inference_keys
+        assert internals._keys(disguised(torch.ones(1))) == keys.inference_keys
 
 
 def test_the_cpu_kernels_never_take_a_cuda_tensor():
     TORCH.load()
     x, target = torch.ones(4), torch.zeros(8)
     with hc.options(delegate=False):
-        assert TORCH.copy([disguised(x), x], 0, CAT, None, None) == DEVICE
-        assert TORCH.copy([x, disguised(x)], 0, CAT, None, None) == DEVICE
-        assert TORCH.copy([x, x], 0, CAT, None, disguised(target)) == OUT
-        assert TORCH.copy(target.split(4), 0, CUT, None, disguised(torch.ones(8))) == DEVICE
-        assert TORCH.blanks(disguised(x), 0, CAT, (2, 2)) == DEVICE
-        assert TORCH.pad([x, disguised(x)], 0, STACK | PAD, x[0], None) == DEVICE
+        assert TORCH.copy([disguised(x), x], 0, CAT, None, None) == ON_DEVICE
+        assert TORCH.copy([x, disguised(x)], 0, CAT, None, None) == ON_DEVICE
+        assert TORCH.copy([x, x], 0, CAT, None, disguised(target)) == UNSUPPORTED_OUT
+        assert TORCH.copy(target.split(4), 0, CUT, None, disguised(torch.ones(8))) == ON_DEVICE
+        assert TORCH.allocate_outputs(disguised(x), 0, CAT, (2, 2)) == ON_DEVICE
+        assert TORCH.pad([x, disguised(x)], 0, STACK | PAD, x[0], None) == ON_DEVICE
     assert not target.any()
 
 
@@ -73,7 +73,7 @@ def test_mixed_devices_reach_no_kernel_and_the_error_names_the_input(first, seco
     )
     with hc.options(delegate=False):
         TORCH.load()
-        assert TORCH.run("copy", [x, y], 0, CAT, None, None) == UNSEEN
+        assert TORCH.run("copy", [x, y], 0, CAT, None, None) == UNSUPPORTED
         with pytest.raises(RuntimeError, match=f"input 2 is on {y.device}, but input 0 is on {x.device}"):
             hc.cat([x, x, y])
         with pytest.raises(RuntimeError, match=f"out is on {y.device}, but input 0 is on {x.device}"):
@@ -84,18 +84,18 @@ def test_mixed_devices_reach_no_kernel_and_the_error_names_the_input(first, seco
 def test_a_cpu_tensor_or_a_fake_one_is_given_no_launcher():
     TORCH.load()
     with hc.options(delegate=False):
-        assert TORCH.run("copy", [torch.ones(2), disguised(torch.ones(2))], 0, CAT, None, None) == UNSEEN
+        assert TORCH.run("copy", [torch.ones(2), disguised(torch.ones(2))], 0, CAT, None, None) == UNSUPPORTED
         with FakeTensorMode():
             fake = torch.empty(2, device="cuda")
-        assert TORCH.run_on_device("copy", [fake, fake], 0, CAT, None, None) == UNSEEN
+        assert TORCH.run_on_device("copy", [fake, fake], 0, CAT, None, None) == UNSUPPORTED
 
 
 def test_a_call_that_no_regime_takes_loads_nothing():
     printed = run_python(
         f"""
         import runpy, sys, torch, halfcat as hc
-        from halfcat.cuda import regimes
-        from halfcat.hosts.torch.host import TORCH
+        from halfcat.kernels.cuda import regimes
+        from halfcat.backends.torch.backend import TORCH
         from halfcat.padding import pad_stack
 
         regimes.DEFAULT_JOINS.clear(), regimes.DEFAULT_CUTS.clear()
@@ -104,7 +104,7 @@ def test_a_call_that_no_regime_takes_loads_nothing():
         TORCH.join_itself = TORCH.cut_itself = lambda *arguments: "torch"
         TORCH.pad_itself = lambda *arguments: x
         print(hc.cat([x, x]), hc.stack([x, x], dtype=torch.half), hc.split(x, 2), pad_stack([x, x]))
-        print(sorted({{"triton", "numba", "llvmlite", "halfcat.hosts.torch.device"}} & set(sys.modules)))
+        print(sorted({{"triton", "numba", "llvmlite", "halfcat.backends.torch.cuda"}} & set(sys.modules)))
     """,
         HALFCAT_DELEGATE="1",
     )

@@ -11,7 +11,7 @@ from numpy.lib import format as npy_format
 from support import NumPy, assert_same, dense, draw_shape
 
 import halfcat as hc
-from halfcat.hosts.numpy.host import NUMPY
+from halfcat.backends.numpy.backend import NUMPY
 
 FLOATS = ["float16", "bfloat16", "float32", "float64"]
 

@@ -10,6 +10,6 @@ def half(request):
 
 @pytest.fixture
 def math_kernels(monkeypatch):
-    """Fail the test if a call of ``hc.math`` is handed to the host."""
+    """Fail the test if a call of ``hc.math`` is handed to the backend."""
     for side in (on_numpy, on_torch):
-        monkeypatch.setattr(side, "compute", lambda *arguments: pytest.fail("the call went to the host"))
+        monkeypatch.setattr(side, "compute", lambda *arguments: pytest.fail("the call went to the backend"))

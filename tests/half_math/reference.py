@@ -43,24 +43,24 @@ def assert_rounded(got, expected, dtype):
     assert same.all(), f"{(~same).sum()} differ: {got[~same][:5]} for {expected[~same][:5]}"
 
 
-def in_host(host, array):
+def in_backend(backend, array):
     array = np.array(array, order="C")
-    return host.from_bytes(array.reshape(-1).view(np.uint8), array.dtype.name).reshape(array.shape)
+    return backend.from_bytes(array.reshape(-1).view(np.uint8), array.dtype.name).reshape(array.shape)
 
 
-def strided(rng, host, values, dtype, *, writable=False):
+def strided(rng, backend, values, dtype, *, writable=False):
     """An array of a random layout that holds ``values``, or, on its broadcast axes, the first of them."""
-    layout = draw_layout(rng, host, values.ndim, writable=writable)
+    layout = draw_layout(rng, backend, values.ndim, writable=writable)
     order, steps, margins = layout
     values = values[tuple(slice(None if step else 1) for step in steps)]
-    view, _ = laid_out(rng, host, values.shape, dtype, (order, np.where(steps, steps, 1), margins))
-    view[...] = in_host(host, values.astype(dtype))
+    view, _ = laid_out(rng, backend, values.shape, dtype, (order, np.where(steps, steps, 1), margins))
+    view[...] = in_backend(backend, values.astype(dtype))
     return view
 
 
-def spread_out(rng, host, values, dtype):
+def spread_out(rng, backend, values, dtype):
     """As ``strided``, broadcast back to the shape of ``values``."""
-    return host.broadcast(strided(rng, host, values, dtype), values.shape)
+    return backend.broadcast(strided(rng, backend, values, dtype), values.shape)
 
 
 def small_integers(rng, shape):
@@ -69,4 +69,4 @@ def small_integers(rng, shape):
 
 
 def tensor(values, dtype):
-    return in_host(Torch, np.asarray(values).astype(dtype))
+    return in_backend(Torch, np.asarray(values).astype(dtype))

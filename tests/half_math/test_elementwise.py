@@ -5,7 +5,7 @@ from support import FEW_SEEDS, NumPy, Torch, as_numpy, assert_same, dense, draw_
 
 import halfcat as hc
 
-from .reference import EVERY_PATTERN, assert_rounded, exact, in_host, nearest, spread_out, strided
+from .reference import EVERY_PATTERN, assert_rounded, exact, in_backend, nearest, spread_out, strided
 
 pytestmark = pytest.mark.usefixtures("math_kernels")
 
@@ -65,8 +65,8 @@ def test_clamp_of_every_value(half):
         np.testing.assert_array_equal(exact(hc.math.clamp(x, low, high)), expected)
 
 
-def test_alpha_is_inside_the_one_rounding(host, half):
-    a, b = in_host(host, EVERY_PATTERN.view(half)), in_host(host, partners(half)[-1])
+def test_alpha_is_inside_the_one_rounding(backend, half):
+    a, b = in_backend(backend, EVERY_PATTERN.view(half)), in_backend(backend, partners(half)[-1])
     assert_rounded(hc.math.add(a, b, alpha=0.3), exact(a) + 0.3 * exact(b), half)
     assert_rounded(hc.math.sub(a, b, alpha=7), exact(a) - 7 * exact(b), half)
     assert_rounded(hc.math.sub(0.1, b, alpha=7), 0.1 - 7 * exact(b), half)
@@ -95,58 +95,59 @@ def test_numbers_that_make_ties_and_cancellations(half):
 
 
 @pytest.mark.parametrize("length", [1, 32, 65])
-def test_fmod_of_a_huge_quotient(host, length):
-    a, b = (host.array([value] * length, "bfloat16") for value in (2.0**100, 3 * 2.0**-100))
+def test_fmod_of_a_huge_quotient(backend, length):
+    a, b = (backend.array([value] * length, "bfloat16") for value in (2.0**100, 3 * 2.0**-100))
     assert exact(hc.math.fmod(a, b)).tolist() == [2.0**-100] * length
 
 
-def test_remainder_gives_zero_the_sign_of_the_divisor(host):
+def test_remainder_gives_zero_the_sign_of_the_divisor(backend):
     assert_same(
-        hc.math.remainder(host.array([-4, 4, -2]), host.array([2, -2, 5])), host.array([0.0, -0.0, 3])
+        hc.math.remainder(backend.array([-4, 4, -2]), backend.array([2, -2, 5])),
+        backend.array([0.0, -0.0, 3]),
     )
 
 
 @pytest.mark.parametrize("seed", FEW_SEEDS)
-def test_random_layouts_and_broadcasts(host, half, seed):
+def test_random_layouts_and_broadcasts(backend, half, seed):
     rng = np.random.default_rng([1, seed])
     for trial in range(150):
         shape = draw_shape(rng, int(rng.integers(1, 6)), 300_000 if trial % 25 == 0 else 2000)
         other = [size if rng.random() < 0.8 else 1 for size in shape][rng.integers(0, len(shape)) :]
-        a, b = (spread_out(rng, host, rng.normal(size=sizes), half) for sizes in (shape, other))
+        a, b = (spread_out(rng, backend, rng.normal(size=sizes), half) for sizes in (shape, other))
         a, b = (a, b) if trial % 3 else (b, a)
         assert_rounded(hc.math.sub(a, b), exact(a) - exact(b), half)
         for function, expected in (
             (hc.math.mul, nearest(exact(a) * exact(b), half)),
             (hc.math.lt, exact(a) < exact(b)),
         ):
-            out = strided(rng, host, np.zeros(shape), expected.dtype.name, writable=True)
+            out = strided(rng, backend, np.zeros(shape), expected.dtype.name, writable=True)
             assert function(a, b, out=out) is out
             assert_same(as_numpy(out), expected)
 
 
-def test_a_result_large_enough_to_bypass_the_cache(host):
+def test_a_result_large_enough_to_bypass_the_cache(backend):
     row, column = np.arange(2049) % 100, np.arange(3100)[:, None] % 100  # some rows are aligned, most not
-    assert_same(hc.math.add(host.array(row), host.array(column)), host.array(row + column))
+    assert_same(hc.math.add(backend.array(row), backend.array(column)), backend.array(row + column))
 
 
-def test_only_the_elements_of_out_are_written(host):
-    base = host.array(np.full((3, 80), 7.0))
-    hc.math.add(host.array(np.ones((3, 35))), 1, out=base[:, 3:38])
+def test_only_the_elements_of_out_are_written(backend):
+    base = backend.array(np.full((3, 80), 7.0))
+    hc.math.add(backend.array(np.ones((3, 35))), 1, out=base[:, 3:38])
     assert exact(base).tolist() == [[7] * 3 + [2] * 35 + [7] * 42] * 3
 
 
-def test_the_result_follows_the_memory_order_of_the_inputs(host):
-    x = host.permute(dense(np.random.default_rng(2), host, (2, 5, 6, 3)), (0, 3, 1, 2))
+def test_the_result_follows_the_memory_order_of_the_inputs(backend):
+    x = backend.permute(dense(np.random.default_rng(2), backend, (2, 5, 6, 3)), (0, 3, 1, 2))
     for other in (x, 2, x[0, :, :1, :1]):
         assert strides_of(hc.math.mul(x, other)) == strides_of(x * other)
 
 
-def test_out_may_be_an_input_or_overlap_one(host):
-    x = host.array(np.arange(200.0))
+def test_out_may_be_an_input_or_overlap_one(backend):
+    x = backend.array(np.arange(200.0))
     assert hc.math.add(x, x, out=x) is x
     hc.math.add(x[:-1], x[:1], out=x[1:])
     assert exact(x).tolist() == [0, *range(0, 398, 2)]
-    square = host.array(np.arange(4.0).reshape(2, 2))
+    square = backend.array(np.arange(4.0).reshape(2, 2))
     assert exact(hc.math.add(square, square.T, out=square)).tolist() == [[0, 3], [3, 6]]
 
 
@@ -172,16 +173,16 @@ def test_numpy_oddities():
         hc.math.add(x, x, out=unaligned)
 
 
-def test_errors_name_their_cause(host):
-    x = host.array(np.ones((2, 3)))
+def test_errors_name_their_cause(backend):
+    x = backend.array(np.ones((2, 3)))
     with pytest.raises(hc.ShapeError, match=r"other has size 2 in dim -1, but size 3 or 1"):
         hc.math.add(x, x.T)
     with pytest.raises(hc.ShapeError, match=r"out has shape \(3,\), but shape \(2, 3\)"):
-        hc.math.add(x, x, out=host.array([0, 0, 0]))
+        hc.math.add(x, x, out=backend.array([0, 0, 0]))
     with pytest.raises(TypeError, match="out has dtype"):
-        hc.math.add(x, x, out=host.array(np.ones((2, 3)), "int32"))
-    with pytest.raises(TypeError, match="hosts cannot be mixed"):
-        hc.math.add(x, (Torch if host is NumPy else NumPy).array([1]))
+        hc.math.add(x, x, out=backend.array(np.ones((2, 3)), "int32"))
+    with pytest.raises(TypeError, match="arrays and tensors cannot be mixed"):
+        hc.math.add(x, (Torch if backend is NumPy else NumPy).array([1]))
     with pytest.raises(TypeError, match="only numbers"):
         hc.math.add(1, 2)
     with pytest.raises(TypeError, match="min, max or both"):
@@ -190,19 +191,19 @@ def test_errors_name_their_cause(host):
         hc.math.add(x, x, alpha="2")
     with pytest.raises(OverflowError):
         hc.math.add(x, 10**400)
-    huge = host.broadcast(x[:1, :1], (2**31, 1))
+    huge = backend.broadcast(x[:1, :1], (2**31, 1))
     with pytest.raises(MemoryError):
         hc.math.add(huge, huge.T)
 
 
-def test_astype(host, half, kernels_only):
-    x = in_host(host, EVERY_PATTERN.view(half))
-    wide = hc.math.astype(x, host.dtype("float32"))
-    assert_same(wide, host.cast(x, "float32"), any_nan=True)
+def test_astype(backend, half, kernels_only):
+    x = in_backend(backend, EVERY_PATTERN.view(half))
+    wide = hc.math.astype(x, backend.dtype("float32"))
+    assert_same(wide, backend.cast(x, "float32"), any_nan=True)
     for nudged in (wide * (1 + 2**-11), wide * (1 + 2**-8), wide * 1.3):
-        assert_rounded(hc.math.astype(nudged, host.dtype(half)), exact(nudged), half)
-    out = host.array([0, 0, 0])
-    hc.math.astype(host.array([2049, 2051, 65520], "float32"), host.dtype("float16"), out=out)
+        assert_rounded(hc.math.astype(nudged, backend.dtype(half)), exact(nudged), half)
+    out = backend.array([0, 0, 0])
+    hc.math.astype(backend.array([2049, 2051, 65520], "float32"), backend.dtype("float16"), out=out)
     assert exact(out).tolist() == [2048, 2052, np.inf]
 
 

@@ -5,7 +5,7 @@ from support import FEW_SEEDS, as_numpy, assert_same, draw_shape
 
 import halfcat as hc
 
-from .reference import EVERY_PATTERN, assert_rounded, exact, in_host, small_integers, spread_out, strided
+from .reference import EVERY_PATTERN, assert_rounded, exact, in_backend, small_integers, spread_out, strided
 
 pytestmark = pytest.mark.usefixtures("math_kernels")
 ON_SLICES = ["index_select", "index_add", "index_fill"]
@@ -23,7 +23,7 @@ def by_torch(name, *args, **keywords):
     return getattr(torch, name)(*map(wide, args), **keywords).numpy()
 
 
-def draw_call(rng, host, half, name, elements):
+def draw_call(rng, backend, half, name, elements):
     shape = draw_shape(rng, int(rng.integers(1, 5)), elements)
     dim = int(rng.integers(-len(shape), len(shape)))
     moved = [
@@ -32,49 +32,55 @@ def draw_call(rng, host, half, name, elements):
     moved[dim] = int(rng.integers(1, shape[dim] * rng.choice([0.1, 1, 3]) + 2))
     low = -shape[dim] if name == "index_fill" else 0
     index = rng.integers(low, shape[dim], moved[dim] if name in ON_SLICES else moved)
-    x, index = spread_out(rng, host, small_integers(rng, shape), half), spread_out(rng, host, index, "int64")
+    x, index = (
+        spread_out(rng, backend, small_integers(rng, shape), half),
+        spread_out(rng, backend, index, "int64"),
+    )
     if name in ("index_select", "gather"):
         return x, dim, index
     if name == "index_fill" or (name == "scatter" and rng.random() < 0.3):
         return x, dim, index, 0.3
     spare = 0 if name == "index_add" else rng.integers(0, 2, len(shape))
-    return x, dim, index, spread_out(rng, host, small_integers(rng, np.add(moved, spare)), half)
+    return x, dim, index, spread_out(rng, backend, small_integers(rng, np.add(moved, spare)), half)
 
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("seed", FEW_SEEDS)
-def test_random_layouts(name, host, half, seed):
+def test_random_layouts(name, backend, half, seed):
     rng, function = np.random.default_rng([5, seed]), getattr(hc.math, name)
     for trial in range(60):
-        args = draw_call(rng, host, half, name, 150_000 if trial % 20 == 0 else 1500)
+        args = draw_call(rng, backend, half, name, 150_000 if trial % 20 == 0 else 1500)
         keywords = {"alpha": -0.75} if name == "index_add" and trial % 2 else {}
         expected = by_torch(name, *args, **keywords)
         assert_rounded(function(*args, **keywords), expected, half)
         in_place = len(args) == 4 and trial % 3 > 0
-        out = strided(rng, host, exact(args[0]) if in_place else expected * 0, half, writable=True)
+        out = strided(rng, backend, exact(args[0]) if in_place else expected * 0, half, writable=True)
         assert function(out if in_place else args[0], *args[1:], out=out, **keywords) is out
         assert_rounded(out, expected, half)
 
 
 @pytest.mark.parametrize("shape", [(5,), (200_000,), (5, 3), (5, 70), (5, 9000)])
-def test_a_frequent_index_does_not_stall(host, half, shape):
+def test_a_frequent_index_does_not_stall(backend, half, shape):
     count = 4096 if shape[-1] != 9000 else 512
-    x, ones = host.array(np.zeros(shape), half), host.broadcast(host.array(1, half), (count, *shape[1:]))
-    index, expected = host.array([2] * count, "int64"), np.zeros(shape)
+    x, ones = (
+        backend.array(np.zeros(shape), half),
+        backend.broadcast(backend.array(1, half), (count, *shape[1:])),
+    )
+    index, expected = backend.array([2] * count, "int64"), np.zeros(shape)
     expected[2] = count
     assert_rounded(hc.math.index_add(x, 0, index, hc.math.add(ones, 0)), expected, half)
-    everywhere = host.broadcast(index.reshape(-1, *[1] * len(shape[1:])), ones.shape)
+    everywhere = backend.broadcast(index.reshape(-1, *[1] * len(shape[1:])), ones.shape)
     assert_rounded(hc.math.scatter_add(x, 0, everywhere, ones), expected, half)
 
 
 @pytest.mark.parametrize("size", [12, 300_000])
 @pytest.mark.parametrize("accumulate", [False, True])
-def test_put(host, half, size, accumulate):
+def test_put(backend, half, size, accumulate):
     rng = np.random.default_rng(6)
     for _ in range(6):
-        x = strided(rng, host, small_integers(rng, (3, size // 3)), half, writable=True)
-        index = host.array(rng.integers(-12, 12, (5, 8)), "int64")
-        source = host.array(small_integers(rng, 40), half)
+        x = strided(rng, backend, small_integers(rng, (3, size // 3)), half, writable=True)
+        index = backend.array(rng.integers(-12, 12, (5, 8)), "int64")
+        source = backend.array(small_integers(rng, 40), half)
         expected = by_torch("put", x, index, source, accumulate)
         assert_rounded(hc.math.put(x, index, source, accumulate), expected, half)
         assert hc.math.put(x, index, source, accumulate, out=x) is x
@@ -82,7 +88,7 @@ def test_put(host, half, size, accumulate):
 
 
 @pytest.mark.parametrize("order", ["rising", "shuffled", "repeated"])
-def test_few_entries_among_many_places(host, half, order):
+def test_few_entries_among_many_places(backend, half, order):
     """Entries that share a place are summed before it is rounded, also across the kernel's batches."""
     rng = np.random.default_rng(12)
     for rows, places, count in ((1, 20_000, 1000), (3, 9000, 700), (1, 600_000, 40_000)):
@@ -93,22 +99,29 @@ def test_few_entries_among_many_places(host, half, order):
         x, terms = (rng.normal(size=(rows, 2 * size)).astype(half) for size in (places // 2, count))
         expected = exact(x)
         np.add.at(expected, (np.arange(rows)[:, None], index), exact(terms[:, ::2]))
-        x, index, terms = in_host(host, x), host.array(index, "int64"), in_host(host, terms)[:, ::2]
+        x, index, terms = (
+            in_backend(backend, x),
+            backend.array(index, "int64"),
+            in_backend(backend, terms)[:, ::2],
+        )
         assert_rounded(hc.math.scatter_add(x, 1, index, terms), expected, half)
         assert_rounded(hc.math.scatter_add(x, 1, index, terms, out=x), expected, half)
 
 
-def test_values_that_only_move_or_stay_keep_their_bits(host, half):
-    x, order = in_host(host, EVERY_PATTERN.view(half)), host.array(np.arange(65536)[::-1].copy(), "int64")
+def test_values_that_only_move_or_stay_keep_their_bits(backend, half):
+    x, order = (
+        in_backend(backend, EVERY_PATTERN.view(half)),
+        backend.array(np.arange(65536)[::-1].copy(), "int64"),
+    )
     assert_same(hc.math.index_select(hc.math.gather(x, 0, order), 0, order), x)
-    assert_same(hc.math.scatter_add(x, 0, order * 0, host.array(np.zeros(65536), half)), x)
+    assert_same(hc.math.scatter_add(x, 0, order * 0, backend.array(np.zeros(65536), half)), x)
 
 
 @pytest.mark.parametrize("name", ["scatter", "scatter_add", "index_add"])
-def test_the_bits_do_not_depend_on_the_threads(name, host):
+def test_the_bits_do_not_depend_on_the_threads(name, backend):
     rng = np.random.default_rng(7)
-    source = host.array(rng.normal(size=(3000, 200)) * 2.0 ** rng.integers(0, 60, (3000, 200)), "bfloat16")
-    index = host.array(rng.integers(0, 9, 3000 if name == "index_add" else (3000, 200)), "int64")
+    source = backend.array(rng.normal(size=(3000, 200)) * 2.0 ** rng.integers(0, 60, (3000, 200)), "bfloat16")
+    index = backend.array(rng.integers(0, 9, 3000 if name == "index_add" else (3000, 200)), "int64")
     with hc.options(threads=1):
         alone = getattr(hc.math, name)(source[:9], 0, index, source)
     with hc.options(threads=3):
@@ -117,10 +130,10 @@ def test_the_bits_do_not_depend_on_the_threads(name, host):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("wrong", [50, -51, 2**62, -(2**63)])
-def test_an_index_out_of_range_is_named_and_nothing_is_written(name, host, wrong):
+def test_an_index_out_of_range_is_named_and_nothing_is_written(name, backend, wrong):
     for cols in (1, 3, 64):
-        x, out = host.array(np.ones((50, cols))), host.array(np.full((50, cols), 7))
-        index = host.array(np.zeros(50 if name in ON_SLICES else (50, cols)), "int64")
+        x, out = backend.array(np.ones((50, cols))), backend.array(np.full((50, cols), 7))
+        index = backend.array(np.zeros(50 if name in ON_SLICES else (50, cols)), "int64")
         index.reshape(-1)[-1] = wrong
         rest = () if name in ("index_select", "gather") else (3,) if name == "index_fill" else (x + x,)
         for target in (None, out, x):
@@ -129,9 +142,9 @@ def test_an_index_out_of_range_is_named_and_nothing_is_written(name, host, wrong
         assert (exact(x) == 1).all() and (exact(out) == 7).all()
 
 
-def test_only_index_fill_and_put_count_from_the_end(host):
-    x = host.array([1, 2, 3])
-    assert exact(hc.math.index_fill(x, 0, [-1], host.array(9))).tolist() == [1, 2, 9]
+def test_only_index_fill_and_put_count_from_the_end(backend):
+    x = backend.array([1, 2, 3])
+    assert exact(hc.math.index_fill(x, 0, [-1], backend.array(9))).tolist() == [1, 2, 9]
     with pytest.raises(IndexError, match=r"index -1 .* from 0 to 2"):
         hc.math.index_select(x, 0, [-1])
     with pytest.raises(IndexError, match=r"index 3 .* from -3 to 2"):
@@ -140,20 +153,20 @@ def test_only_index_fill_and_put_count_from_the_end(host):
         hc.math.index_select(x[:0], 0, [0])
 
 
-def test_any_integer_index_will_do(host):
-    x = host.array([1, 2, 3])
-    for index in ([2, 0], host.array([2, 0], "int32"), host.array([2, 0], "uint8")):
+def test_any_integer_index_will_do(backend):
+    x = backend.array([1, 2, 3])
+    for index in ([2, 0], backend.array([2, 0], "int32"), backend.array([2, 0], "uint8")):
         assert exact(hc.math.index_select(x, 0, index)).tolist() == [3, 1]
 
 
-def test_out_may_overlap_the_input_or_the_source(host):
-    x, order = host.array(np.arange(100.0)), host.array(np.arange(100)[::-1].copy(), "int64")
+def test_out_may_overlap_the_input_or_the_source(backend):
+    x, order = backend.array(np.arange(100.0)), backend.array(np.arange(100)[::-1].copy(), "int64")
     assert exact(hc.math.index_select(x, 0, order, out=x)).tolist() == list(range(99, -1, -1))
     assert exact(hc.math.scatter(x, 0, order, x, out=x)).tolist() == list(range(100))
     assert exact(hc.math.index_add(x, 0, order, x, out=x)).tolist() == [99] * 100
 
 
-def test_nonzero(host, half):
+def test_nonzero(backend, half):
     rng = np.random.default_rng(8)
     for trial in range(40):
         shape = draw_shape(rng, int(rng.integers(1, 5)), 300_000 if trial % 10 == 0 else 500)
@@ -161,13 +174,13 @@ def test_nonzero(host, half):
         values = np.where(
             rng.random(shape) < rng.choice([0, 0.01, 0.5, 1]), values, rng.choice([0.0, -0.0], shape)
         )
-        x = spread_out(rng, host, values, half)
+        x = spread_out(rng, backend, values, half)
         assert_same(as_numpy(hc.math.nonzero(x)), np.ascontiguousarray(np.argwhere(exact(x) != 0)))
-    assert len(hc.math.nonzero(in_host(host, EVERY_PATTERN.view(half)))) == 65534
+    assert len(hc.math.nonzero(in_backend(backend, EVERY_PATTERN.view(half)))) == 65534
 
 
-def test_errors_name_their_cause(host):
-    x, index = host.array(np.ones((2, 3))), host.array(np.zeros((2, 4)), "int64")
+def test_errors_name_their_cause(backend):
+    x, index = backend.array(np.ones((2, 3))), backend.array(np.zeros((2, 4)), "int64")
     with pytest.raises(hc.ShapeError, match="index has size 4 in dim 1, but at most 3"):
         hc.math.gather(x, 0, index)
     with pytest.raises(hc.ShapeError, match=r"that of the source is \(2, 3\)"):
@@ -187,4 +200,4 @@ def test_errors_name_their_cause(host):
     with pytest.raises(TypeError, match="index has dtype"):
         hc.math.index_select(x, 0, x[0])
     with pytest.raises(TypeError, match="the source has dtype"):
-        hc.math.scatter(x, 0, index[:, :3], host.cast(x, "float32"))
+        hc.math.scatter(x, 0, index[:, :3], backend.cast(x, "float32"))

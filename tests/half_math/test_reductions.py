@@ -8,7 +8,7 @@ from .reference import (
     EVERY_PATTERN,
     assert_rounded,
     exact,
-    in_host,
+    in_backend,
     nearest,
     small_integers,
     spread_out,
@@ -19,33 +19,33 @@ pytestmark = pytest.mark.usefixtures("math_kernels")
 NAMES = ["sum", "mean", "amin", "amax"]
 
 
-def test_sums_do_not_stall(host, half):
-    ones = host.array(np.ones((4096, 8)), half)
+def test_sums_do_not_stall(backend, half):
+    ones = backend.array(np.ones((4096, 8)), half)
     assert exact(hc.math.sum(ones, 0)).tolist() == [4096] * 8
     assert exact(hc.math.sum(ones[:, 0])) == exact(hc.math.dot(ones[:, 0], ones[:, 1])) == 4096
 
 
-def test_a_long_sum_is_wider_than_float32(host):
+def test_a_long_sum_is_wider_than_float32(backend):
     """Float32 would stall at 2^24 times the term, and drop the ones beside the large values."""
-    assert exact(hc.math.sum(host.broadcast(host.array([1], "bfloat16"), (2**26,)))) == 2**26
+    assert exact(hc.math.sum(backend.broadcast(backend.array([1], "bfloat16"), (2**26,)))) == 2**26
     values = np.zeros((6000, 40))
     values[0], values[1000:1100], values[-1] = 2.0**40, 1, -(2.0**40)
-    assert exact(hc.math.sum(host.array(values, "bfloat16"), 0)).tolist() == [100] * 40
-    assert exact(hc.math.sum(host.array(values, "bfloat16"))) == 4000
+    assert exact(hc.math.sum(backend.array(values, "bfloat16"), 0)).tolist() == [100] * 40
+    assert exact(hc.math.sum(backend.array(values, "bfloat16"))) == 4000
 
 
-def test_only_a_true_overflow_is_infinite(host):
-    large = host.array(np.full((64, 64), 2.0**127), "bfloat16")
+def test_only_a_true_overflow_is_infinite(backend):
+    large = backend.array(np.full((64, 64), 2.0**127), "bfloat16")
     assert exact(hc.math.mean(large)) == exact(hc.math.mean(large, 0))[0] == 2.0**127
     assert exact(hc.math.sum(large)) == np.inf
-    assert exact(hc.math.dot(large[0, :2], host.array([4, -3], "bfloat16"))) == 2.0**127
-    assert exact(hc.math.sum(host.array([60000, 60000, -60000]))) == 60000
+    assert exact(hc.math.dot(large[0, :2], backend.array([4, -3], "bfloat16"))) == 2.0**127
+    assert exact(hc.math.sum(backend.array([60000, 60000, -60000]))) == 60000
 
 
-def test_the_total_is_rounded_once(host):
+def test_the_total_is_rounded_once(backend):
     values = np.zeros(4096)
     values[[0, 1000, 2000]] = 2048, 1, 2**-20  # by way of float32 this is a tie, which goes down
-    assert exact(hc.math.sum(host.array(values))) == 2050
+    assert exact(hc.math.sum(backend.array(values))) == 2050
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -59,20 +59,20 @@ def test_every_value_alone_and_in_pairs(name, half):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_nan_wins_wherever_it_is(name, host, half):
+def test_nan_wins_wherever_it_is(name, backend, half):
     for place in (0, 31, 32, 69):
         for nan in (np.nan, -np.nan):
             values = np.arange(70.0)
             values[place] = nan
-            assert np.isnan(exact(getattr(hc.math, name)(host.array(values, half))))
+            assert np.isnan(exact(getattr(hc.math, name)(backend.array(values, half))))
 
 
 @pytest.mark.parametrize("seed", FEW_SEEDS)
-def test_random_layouts_and_dims(host, half, seed):
+def test_random_layouts_and_dims(backend, half, seed):
     rng = np.random.default_rng([3, seed])
     for trial in range(240):
         shape = draw_shape(rng, int(rng.integers(1, 6)), 700_000 if trial % 15 == 0 else 3000)
-        x, name = spread_out(rng, host, small_integers(rng, shape), half), NAMES[trial % 4]
+        x, name = spread_out(rng, backend, small_integers(rng, shape), half), NAMES[trial % 4]
         dims = tuple(
             int(d) - len(shape) * (trial % 2) for d in rng.permutation(len(shape))[: rng.integers(1, 4)]
         )
@@ -80,27 +80,27 @@ def test_random_layouts_and_dims(host, half, seed):
         expected = getattr(np, name)(exact(x), dims, keepdims=keep)
         assert_rounded(getattr(hc.math, name)(x, dims, keep), expected, half)
         if expected.ndim:
-            out = strided(rng, host, expected * 0, half, writable=True)
+            out = strided(rng, backend, expected * 0, half, writable=True)
             assert getattr(hc.math, name)(x, axis=dims and list(dims), keepdim=keep, out=out) is out
             assert_rounded(out, expected, half)
 
 
 @pytest.mark.parametrize("length", [1, 31, 32, 513, 300_001])
-def test_dot(host, half, length):
+def test_dot(backend, half, length):
     rng = np.random.default_rng(length)
     for _ in range(5):
-        x, y = (spread_out(rng, host, rng.integers(-8, 9, length) / 4, half) for _ in range(2))
+        x, y = (spread_out(rng, backend, rng.integers(-8, 9, length) / 4, half) for _ in range(2))
         assert_rounded(hc.math.dot(x, y), exact(x) @ exact(y) + 0.0, half)
 
 
 @pytest.mark.parametrize(
     ("shape", "dims"), [((2_000_003,), 0), ((30_001, 67), 0), ((3, 700_001), 1), ((90, 70, 300), (0, 2))]
 )
-def test_the_bits_do_not_depend_on_the_threads(host, shape, dims):
+def test_the_bits_do_not_depend_on_the_threads(backend, shape, dims):
     """The large terms cancel, so what is left shows the order of the additions."""
     rng = np.random.default_rng(4)
     values = rng.normal(size=shape) * 2.0 ** rng.integers(0, 60, shape)
-    x, results = in_host(host, (values - np.flip(values, dims)).astype("bfloat16")), []
+    x, results = in_backend(backend, (values - np.flip(values, dims)).astype("bfloat16")), []
     for threads in (1, 2, 5):
         with hc.options(threads=threads):
             results.append(hc.math.sum(x, dims, True))
@@ -109,22 +109,22 @@ def test_the_bits_do_not_depend_on_the_threads(host, shape, dims):
         assert_same(result, results[0])
 
 
-def test_results_of_rank_0_follow_the_host(host):
-    x = host.array([1, 2])
+def test_results_of_rank_0_follow_the_backend(backend):
+    x = backend.array([1, 2])
     assert type(hc.math.sum(x)) is type(x.sum())
-    assert exact(hc.math.sum(host.array(3), 0)) == 3
-    if host is not NumPy:
+    assert exact(hc.math.sum(backend.array(3), 0)) == 3
+    if backend is not NumPy:
         assert hc.math.sum(x, ()).shape == ()
 
 
-def test_out_may_overlap_the_input(host):
-    x = host.array(np.ones((40, 40)))
+def test_out_may_overlap_the_input(backend):
+    x = backend.array(np.ones((40, 40)))
     hc.math.sum(x, 1, out=x[-1])
     assert exact(x[-1]).tolist() == [40] * 40
 
 
-def test_errors_name_their_cause(host):
-    x = host.array(np.ones((2, 3)))
+def test_errors_name_their_cause(backend):
+    x = backend.array(np.ones((2, 3)))
     with pytest.raises(hc.AxisError, match="dim 2 is out of range"):
         hc.math.sum(x, 2)
     with pytest.raises(hc.AxisError, match="out of range"):
@@ -138,4 +138,4 @@ def test_errors_name_their_cause(host):
     with pytest.raises(TypeError, match="dim or axis"):
         hc.math.sum(x, 0, axis=1)
     with pytest.raises(TypeError, match="out has dtype"):
-        hc.math.sum(x, 0, out=host.array([0, 0, 0], "float32"))
+        hc.math.sum(x, 0, out=backend.array([0, 0, 0], "float32"))

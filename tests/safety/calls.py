@@ -20,18 +20,18 @@ def _appended(*inputs):
     return [buffer.append(x) for x in inputs][-1]
 
 
-def calls(host, rows):
+def calls(backend, rows):
     """The calls by name, and the objects that they use."""
     values, m = np.arange(rows * 8).reshape(rows, 8) % 61, hc.math
-    x, index = host.array(values), host.array(np.arange(rows) * 7 % rows // 2, "int64")
+    x, index = backend.array(values), backend.array(np.arange(rows) * 7 % rows // 2, "int64")
     pair, flat, wrong = [x, x[:, :3]], x.reshape(-1), index + rows
     table = {
         "cat": lambda: hc.cat(pair, 1),
-        "cast": lambda: hc.stack([x, x], -1, dtype=host.dtype("float32")),
-        "out": lambda: hc.cat([x], out=host.library.empty_like(x)),
+        "cast": lambda: hc.stack([x, x], -1, dtype=backend.dtype("float32")),
+        "out": lambda: hc.cat([x], out=backend.library.empty_like(x)),
         "flat": lambda: hc.cat([x, x], None),
         "split": lambda: hc.split(x, [3, 5], 1)[1],
-        "split into": lambda: hc.split(x, 8, 1, out=[host.library.empty_like(x)])[0],
+        "split into": lambda: hc.split(x, 8, 1, out=[backend.library.empty_like(x)])[0],
         "pad_stack": lambda: hc.pad_stack(pair),
         "Buffer": lambda: _appended(x, x, x),
         "misfit": lambda: _refused(hc.cat, pair),
@@ -42,7 +42,7 @@ def calls(host, rows):
         "bad index": lambda: _refused(m.index_select, x, 0, wrong),
         "nonzero": lambda: m.nonzero(x),
     }
-    if host.name == "torch":
+    if backend.name == "torch":
         sparse = torch.sparse_coo_tensor(
             index.expand(2, -1).clone(), x, (rows, rows, 8), check_invariants=True
         )

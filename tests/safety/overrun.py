@@ -1,7 +1,7 @@
 """A unit that writes at any index of an array on the stack."""
 
+from halfcat.core.build import new_axes
 from halfcat.jit.compiler import compiled
-from halfcat.plan.build import new_axes
 
 
 @compiled

@@ -18,8 +18,8 @@ from support import (
 
 import halfcat as hc
 from halfcat import pad_stack
-from halfcat.cpu.schedule import STREAM_BYTES
-from halfcat.plan.table import MAX_RANK
+from halfcat.core.table import MAX_RANK
+from halfcat.kernels.cpu.schedule import STREAM_BYTES
 
 pytestmark = pytest.mark.usefixtures("kernels_only")
 
@@ -52,25 +52,25 @@ def test_no_access_outside_the_arrays(seed):
         assert_same(padded[0, ..., -1].copy(), ragged[0][..., -1].astype(target, order="C"))
 
 
-def test_results_past_four_gigabytes(host):
+def test_results_past_four_gigabytes(backend):
     rows = 2**16 + 1
-    wide = host.broadcast(host.array(np.arange(rows)[:, None] % 251, "uint8"), (rows, 2**16))
-    result = hc.cat([wide, host.array(np.full((rows, 1), 255), "uint8")], 1)
+    wide = backend.broadcast(backend.array(np.arange(rows)[:, None] % 251, "uint8"), (rows, 2**16))
+    result = hc.cat([wide, backend.array(np.full((rows, 1), 255), "uint8")], 1)
     assert result.nbytes > 2**32
     assert result[:, -2].tolist() == wide[:, 0].tolist() and result[-1, -1] == 255
     assert hc.split(result.reshape(-1)[:: 2**16 + 1], [rows - 1, 1])[1].tolist() == [(rows - 1) % 251]
 
 
-def test_large_results_are_streamed_right(host):
+def test_large_results_are_streamed_right(backend):
     """Past the size at which stores bypass the cache, through each kernel that streams."""
     rng = np.random.default_rng(8)
-    x = host.array(rng.integers(0, 2048, (2551, 3331)))
+    x = backend.array(rng.integers(0, 2048, (2551, 3331)))
     for inputs in ([x, x[:, 1:]], [x[:, :1024]] * 7, [x[:, ::2]] * 4):
-        assert_same(hc.cat(inputs, 1), host.cat(inputs, 1))
-    assert_same(hc.cat([x], dtype=host.dtype("float32")), host.cast(x, "float32"))
-    woven = hc.stack([x, x + 1, x], -1)
-    assert_same(woven, host.stack([x, x + 1, x], -1))
-    assert_same(hc.unstack(woven, -1)[1], x + 1)
+        assert_same(hc.cat(inputs, 1), backend.cat(inputs, 1))
+    assert_same(hc.cat([x], dtype=backend.dtype("float32")), backend.cast(x, "float32"))
+    interleaved = hc.stack([x, x + 1, x], -1)
+    assert_same(interleaved, backend.stack([x, x + 1, x], -1))
+    assert_same(hc.unstack(interleaved, -1)[1], x + 1)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -120,13 +120,13 @@ def test_strided_work_past_two_billion_elements():
         del result
 
 
-def test_the_highest_rank_that_the_kernels_take(host):
+def test_the_highest_rank_that_the_kernels_take(backend):
     rng, shape = np.random.default_rng(10), [2] * 12 + [1] * (MAX_RANK - 12)
-    x = host.permute(dense(rng, host, shape, "int16"), tuple(rng.permutation(MAX_RANK).tolist()))
+    x = backend.permute(dense(rng, backend, shape, "int16"), tuple(rng.permutation(MAX_RANK).tolist()))
     for dim in (0, 7, -1):
         assert as_numpy(hc.cat([x, x], dim)).tobytes() == np.concatenate([as_numpy(x)] * 2, dim).tobytes()
         assert as_numpy(hc.stack([x, x], dim)).tobytes() == np.stack([as_numpy(x)] * 2, dim).tobytes()
         assert as_numpy(hc.unstack(x, dim)[0]).tobytes() == as_numpy(x).take(0, dim).tobytes()
     assert as_numpy(pad_stack([x])).tobytes() == as_numpy(x).tobytes()
-    ones = host.cast(x == x, "float16")
+    ones = backend.cast(x == x, "float16")
     assert float(hc.math.sum(hc.math.sum(hc.math.add(ones, ones), (0, 5)))) == 2**13

@@ -21,7 +21,7 @@ import os, resource, sys, threading, psutil
 sys.path[:0] = {[str(folder) for folder in Path(__file__).parents[:2]]}
 import halfcat as hc
 from calls import calls, results
-from support import HOSTS
+from support import BACKENDS
 """
 
 pytestmark = pytest.mark.usefixtures("on_kernels")
@@ -33,9 +33,9 @@ def on_kernels():
         yield
 
 
-def test_calls_leak_no_references_or_memory(host):
+def test_calls_leak_no_references_or_memory(backend):
     """100,000 calls in all, or with 160 seeds of each kind."""
-    table, used = calls(host, 12)
+    table, used = calls(backend, 12)
 
     def state_after(repeats):
         for call in table.values():
@@ -54,15 +54,15 @@ def test_calls_leak_no_references_or_memory(host):
     assert after[1] - before[1] < 1000 and after[2] - before[2] < 256 * 1024
 
 
-def test_eight_threads_call_at_once(host):
-    table, _ = calls(host, LARGE)
+def test_eight_threads_call_at_once(backend):
+    table, _ = calls(backend, LARGE)
     expected = results(table)
     with hc.options(threads=3), ThreadPoolExecutor(8) as pool:
         assert all(pool.map(lambda _: results(table) == expected, range(2 * len(SEEDS))))
 
 
-def test_an_interrupt_changes_no_later_result(host):
-    table, used = calls(host, LARGE)
+def test_an_interrupt_changes_no_later_result(backend):
+    table, used = calls(backend, LARGE)
     expected, references = results(table), [sys.getrefcount(x) for x in used[:-1]]
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
@@ -84,7 +84,7 @@ def test_a_fork_in_mid_call():
     run_python(
         PREAMBLE
         + f"""
-table, _ = calls(HOSTS["numpy"], {LARGE})
+table, _ = calls(BACKENDS["numpy"], {LARGE})
 expected, failures, stop = results(table), 0, threading.Event()
 def keep_calling():
     while not stop.is_set():
@@ -100,11 +100,11 @@ assert not failures
     )
 
 
-def test_a_memory_cap_gives_an_error_or_the_right_result(host):
+def test_a_memory_cap_gives_an_error_or_the_right_result(backend):
     run_python(
         PREAMBLE
         + f"""
-table, _ = calls(HOSTS["{host.name}"], 10 * {LARGE})
+table, _ = calls(BACKENDS["{backend.name}"], 10 * {LARGE})
 expected, outcomes, unlimited = results(table), set(), resource.getrlimit(resource.RLIMIT_AS)
 for name, call in table.items():
     for megabytes in (0.2, 4, 8, 14, 24, 200):

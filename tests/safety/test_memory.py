@@ -8,11 +8,11 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import HOSTS, NumPy, Torch, as_numpy, assert_same, run_python
+from support import BACKENDS, NumPy, Torch, as_numpy, assert_same, run_python
 
 import halfcat as hc
-from halfcat.cpu.runtime import pool
-from halfcat.hosts import host_of
+from halfcat.backends import backend_of
+from halfcat.runtime.control import pool
 
 N = 1 << 20
 
@@ -23,18 +23,18 @@ def empty_pool(kernels_only):
     hc.empty_cache()
 
 
-def joined(host, value, n=N):
-    return hc.cat([host.broadcast(host.array([value]), (n // 2,))] * 2)
+def joined(backend, value, n=N):
+    return hc.cat([backend.broadcast(backend.array([value]), (n // 2,))] * 2)
 
 
 def address(x):
     return x.data_ptr() if isinstance(x, torch.Tensor) else x.ctypes.data
 
 
-def test_a_freed_result_is_reused(host):
-    first = address(joined(host, 1))
+def test_a_freed_result_is_reused(backend):
+    first = address(joined(backend, 1))
     assert pool.held[0] >= 2 * N
-    assert address(joined(host, 2, N - 1000)) == first
+    assert address(joined(backend, 2, N - 1000)) == first
 
 
 @pytest.mark.parametrize(
@@ -55,9 +55,9 @@ def test_a_freed_result_is_reused(host):
     ],
 )
 def test_memory_is_not_reused_under_a_view_or_export(kind, keep, read):
-    kept = keep(joined(HOSTS[kind], 1))
+    kept = keep(joined(BACKENDS[kind], 1))
     for _ in range(3):
-        joined(HOSTS[kind], 2)
+        joined(BACKENDS[kind], 2)
     assert (read(kept) == 1).all()
     del kept
     assert pool.held[0] >= 4 * N
@@ -85,16 +85,16 @@ def test_a_numpy_result_owns_its_data():
     assert np._core.multiarray.get_handler_name() == "default_allocator"
 
 
-def test_the_cache_is_bounded_and_can_be_emptied(host):
+def test_the_cache_is_bounded_and_can_be_emptied(backend):
     with hc.options(cache_bytes=5 * N):
-        results = [joined(host, 1) for _ in range(6)]
+        results = [joined(backend, 1) for _ in range(6)]
         del results
         assert 0 < pool.held[0] <= 5 * N
     with hc.options(cache_bytes=0):
         assert pool.held[0] == 0
-        joined(host, 1, 32 * N)
+        joined(backend, 1, 32 * N)
         assert pool.held[0] == 0
-    joined(host, 1, 32 * N)
+    joined(backend, 1, 32 * N)
     before = psutil.Process().memory_info().rss
     hc.empty_cache()
     assert before - psutil.Process().memory_info().rss > 60 * N
@@ -140,20 +140,20 @@ def test_consume_peaks_near_the_result(library):
     assert float(printed) < 1.15
 
 
-def test_consume_keeps_the_list_on_an_error(host, monkeypatch):
-    parts = [joined(host, 1, 8 * N), host.array([[1]])]
+def test_consume_keeps_the_list_on_an_error(backend, monkeypatch):
+    parts = [joined(backend, 1, 8 * N), backend.array([[1]])]
     before = list(parts)
     with pytest.raises(TypeError, match="empties a list"):
         hc.cat(tuple(parts), consume=True)
-    monkeypatch.undo()  # the host finds what is wrong with a call
+    monkeypatch.undo()  # the backend finds what is wrong with a call
     with pytest.raises(hc.ShapeError):
         hc.cat(parts, consume=True)
     assert all(a is b for a, b in zip(parts, before, strict=True))
 
 
-def test_an_interrupted_consume_loses_nothing(host, monkeypatch):
-    parts = [joined(host, i, 2 * N) for i in range(4)]
-    target, allowed = host_of(parts[0]), iter(range(2))
+def test_an_interrupted_consume_loses_nothing(backend, monkeypatch):
+    parts = [joined(backend, i, 2 * N) for i in range(4)]
+    target, allowed = backend_of(parts[0]), iter(range(2))
     join = target.join
 
     def interrupted(*arguments):
@@ -169,11 +169,11 @@ def test_an_interrupted_consume_loses_nothing(host, monkeypatch):
     ]
 
 
-def test_consume_gives_what_cat_gives(host):
-    wide = host.array(np.arange(6 * N).reshape(-1, 6) % 1000)
+def test_consume_gives_what_cat_gives(backend):
+    wide = backend.array(np.arange(6 * N).reshape(-1, 6) % 1000)
     for parts, dim in (
-        ([wide, host.array([]), wide[:0], wide[:7]], 0),
-        ([wide[:, :0], wide, host.cast(wide, "float32")], -1),
+        ([wide, backend.array([]), wide[:0], wide[:7]], 0),
+        ([wide[:, :0], wide, backend.cast(wide, "float32")], -1),
         ([wide[:2]], 0),
     ):
         expected = hc.cat(parts, dim)

@@ -81,7 +81,7 @@ def test_bounds_checking_stops_an_overrun(tmp_path):
     program = """
         import ctypes, os, signal
         from halfcat.jit import loader
-        from halfcat.plan.table import AXES
+        from halfcat.core.table import AXES
         address = loader.load("safety.overrun", "poke_unit")["poke"]
         poke = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)
         poke(AXES - 1)
@@ -95,7 +95,7 @@ def test_bounds_checking_stops_an_overrun(tmp_path):
 
 def test_a_cpu_without_vector_extensions():
     tests = Path(__file__).parents[1]
-    chosen = "numpy and (every_value_casts or error_state or match_the_host)"
+    chosen = "numpy and (every_value_casts or error_state or match_the_backend)"
     arguments = ["-q", "-k", chosen, str(tests / "test_casts.py"), str(tests / "test_random_layouts.py")]
     run_python(
         f"import pytest; raise SystemExit(pytest.main({arguments}))",
@@ -107,11 +107,11 @@ def test_a_cpu_without_vector_extensions():
 def test_an_unknown_torch_layout_hands_over_to_torch():
     run_python("""
         import torch, halfcat as hc
-        from halfcat.hosts.torch import layout
-        layout.HANDLE_OFFSET += 8
+        from halfcat.backends.torch import internals
+        internals.HANDLE_OFFSET += 8
         x = torch.arange(100_000)
         assert torch.equal(hc.cat(hc.split(x, 999)), x)
-        assert "this build of the host" in hc.explain([x])
+        assert "this build of the backend" in hc.explain([x])
     """)
 
 
@@ -125,14 +125,14 @@ def test_torchs_global_state_is_left_alone():
     """)
 
 
-def test_threads_call_at_once_while_another_changes_the_list(host, kernels_only):
+def test_threads_call_at_once_while_another_changes_the_list(backend, kernels_only):
     n, stop = 100_000, threading.Event()
-    inputs = [host.array(np.full(n, i), "int32") for i in range(8)]
+    inputs = [backend.array(np.full(n, i), "int32") for i in range(8)]
 
     def churn():
         while not stop.is_set():
             for i in range(8):
-                inputs[i] = host.array(np.full(n, i), "int32")
+                inputs[i] = backend.array(np.full(n, i), "int32")
 
     def call(_):
         return all((as_numpy(hc.stack(inputs)) == np.arange(8)[:, None]).all() for _ in range(25))
@@ -177,16 +177,16 @@ def test_numpy_calls_keep_off_torchs_threads_after_a_late_one():
     run_python(
         """
         import numpy as np, torch, halfcat as hc
-        from halfcat.cpu.runtime import core, team
+        from halfcat.runtime.control import core, team
         torch.set_num_threads(2)
         def uses_own_workers(x):
             with hc.options(threads=2):
                 assert hc.cat([x]).sum() == 1 << 20
             return team.parallel_for == core["parallel_for"]
         assert not uses_own_workers(torch.ones(1 << 20))
-        for shunning in (0, 1):
-            team.shunning = shunning
-            assert uses_own_workers(np.ones(1 << 20)) == shunning
+        for backoff in (0, 1):
+            team.backoff = backoff
+            assert uses_own_workers(np.ones(1 << 20)) == backoff
         """
     )
 

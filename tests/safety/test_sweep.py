@@ -1,4 +1,4 @@
-"""The benchmark's random calls of every function, checked against the hosts, on arrays between fences."""
+"""The benchmark's random calls of every function, checked against the backends, on arrays between fences."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ MOST_INPUTS = 500
 @pytest.mark.filterwarnings("ignore:overflow encountered", "ignore:The given NumPy array is not writable")
 @pytest.mark.parametrize("family", sweep.FAMILIES)
 @pytest.mark.parametrize("seed", FEW_SEEDS)
-def test_drawn_calls_agree_with_the_hosts_and_stay_inside_their_arrays(family, seed, monkeypatch):
+def test_drawn_calls_agree_with_the_backends_and_stay_inside_their_arrays(family, seed, monkeypatch):
     rng, array, count = np.random.default_rng(seed), Draw.array, Draw.count
     monkeypatch.setattr(Draw, "array", lambda *arguments: fenced(rng, array(*arguments)))
     monkeypatch.setattr(Draw, "count", lambda *arguments: min(count(*arguments), MOST_INPUTS))

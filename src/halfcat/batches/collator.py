@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from halfcat.backends import is_tensor
 from halfcat.batches import fields
 from halfcat.batches.fields import Style
 from halfcat.batches.results import dtype_in, is_floating, name_of, worker_outbox
 from halfcat.errors import ShapeError
-from halfcat.hosts import is_tensor
 from halfcat.padding import padding_mode
 
 #: The keys, attribute names and positions that lead from a sample to one of its fields.

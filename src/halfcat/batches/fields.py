@@ -7,6 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from halfcat.backends import backend_of, is_tensor
+from halfcat.backends.numpy.backend import NUMPY
 from halfcat.batches.results import (
     SHARED_BYTES,
     allocate,
@@ -17,12 +19,10 @@ from halfcat.batches.results import (
     library,
     with_content,
 )
-from halfcat.hosts import host_of, is_tensor
-from halfcat.hosts.numpy.host import NUMPY
+from halfcat.core.shapes import Shape, padded_shape
+from halfcat.core.status import TINY_BYTES
 from halfcat.joins import stack
 from halfcat.padding import pad_stack
-from halfcat.plan.shapes import Shape, padded_shape
-from halfcat.plan.verdicts import TINY_BYTES
 
 _dtype_of = attrgetter("dtype")
 
@@ -57,12 +57,12 @@ def _batch_shape(samples: Sequence[Any], style: Style) -> Shape:
 def _have_one_dtype(samples: Sequence[Any]) -> bool:
     try:
         return countOf(map(_dtype_of, samples), samples[0].dtype) == len(samples)
-    except (AttributeError, TypeError):  # a list, or an array of the other host
+    except (AttributeError, TypeError):  # a list, or an array of the other backend
         return False
 
 
 def _converted(sample: Any, to: str) -> Any:
-    if host_of(sample).name == to and hasattr(sample, "dtype"):
+    if backend_of(sample).name == to and hasattr(sample, "dtype"):
         return sample
     if not hasattr(sample, "dtype"):
         return library(to).asarray(sample, device="cpu")
@@ -70,7 +70,7 @@ def _converted(sample: Any, to: str) -> Any:
 
 
 def _finished(result: Any, style: Style, outbox: Any) -> Any:
-    """What the host has joined by its own rules of promotion, cast and moved to where it belongs."""
+    """What the backend has joined by its own rules of promotion, cast and moved to where it belongs."""
     if style.dtype and is_floating(result.dtype):
         dtype = dtype_in(style.to, style.dtype)
         result = result.to(dtype) if style.to == "torch" else result.astype(dtype)
@@ -81,18 +81,18 @@ def _finished(result: Any, style: Style, outbox: Any) -> Any:
 
 def _into_new(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     """Samples of one dtype, read once and cast on the way."""
-    host, own = host_of(samples[0]), samples[0].dtype
-    dtype = dtype_in(host.name, style.dtype if style.dtype and is_floating(own) else own)
-    if host is NUMPY and own != dtype and not host.can_cast(own, dtype):  # as from bfloat16 to float16
+    backend, own = backend_of(samples[0]), samples[0].dtype
+    dtype = dtype_in(backend.name, style.dtype if style.dtype and is_floating(own) else own)
+    if backend is NUMPY and own != dtype and not backend.can_cast(own, dtype):  # as from bfloat16 to float16
         samples = [sample.astype(dtype) for sample in samples]
-    if host.name == style.to and not outbox:
+    if backend.name == style.to and not outbox:
         return _join(samples, style, dtype=dtype)
-    result, out = allocate(_batch_shape(samples, style), dtype, style.to, host.name, outbox)
+    result, out = allocate(_batch_shape(samples, style), dtype, style.to, backend.name, outbox)
     _join(samples, style, out=out)
     return result
 
 
-def _within_host(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
+def _within_backend(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     first = samples[0]
     if not (style.dtype or outbox):
         return _join(samples, style)
@@ -104,7 +104,7 @@ def _within_host(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     return _finished(_join(samples, style), style, outbox)
 
 
-def _between_hosts(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
+def _between_backends(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     first = samples[0]
     if not is_numeric(first.dtype):
         raise TypeError(f"samples of dtype {first.dtype} cannot be converted to {style.to}")
@@ -117,22 +117,22 @@ def _between_hosts(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
 
 def arrays(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     """Stack or pad arrays or tensors. ``outbox`` is None outside a worker."""
-    host, dtype = host_of(samples[0]), samples[0].dtype
-    host.note_slow_call()  # a loader is running, and many more will follow
-    result = (_within_host if host.name == style.to else _between_hosts)(samples, style, outbox)
+    backend, dtype = backend_of(samples[0]), samples[0].dtype
+    backend.note_slow_call()  # a loader is running, and many more will follow
+    result = (_within_backend if backend.name == style.to else _between_backends)(samples, style, outbox)
     if outbox:
         # Pickling it would fail in a thread that nobody watches, and the trainer would wait for ever.
         if getattr(result, "requires_grad", False):
             raise RuntimeError("the samples require gradients, which cannot leave a worker: detach them")
-        if host.loaded and is_numeric(dtype):
+        if backend.loaded and is_numeric(dtype):
             padded = style.fill is not None
-            outbox.prepare_next_workers(rehearse, host.name, dtype, padded, style.dtype, style.to)
+            outbox.prepare_next_workers(rehearse, backend.name, dtype, padded, style.dtype, style.to)
     return result
 
 
-def rehearse(host: str, dtype: Any, padded: bool, cast: str | None, to: str) -> None:
+def rehearse(backend: str, dtype: Any, padded: bool, cast: str | None, to: str) -> None:
     """Load the code that such a field needs."""
-    sample = library(host).zeros(TINY_BYTES, dtype=dtype, device="cpu")
+    sample = library(backend).zeros(TINY_BYTES, dtype=dtype, device="cpu")
     arrays([sample, sample[:1] if padded else sample], Style(1 if padded else None, dtype=cast, to=to), None)
 
 

@@ -1,4 +1,4 @@
-"""The dtype and memory of a field, in both hosts: the samples may be of one, and the batch of the other."""
+"""The dtype and memory of a field, whose samples may be NumPy's and whose batch torch's, or the reverse."""
 
 import ctypes
 import math
@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from halfcat.hosts import host_of_dtype, is_tensor
-from halfcat.plan.shapes import Shape
+from halfcat.backends import backend_of_dtype, is_tensor
+from halfcat.core.shapes import Shape
 
 #: From this size a field goes into a worker's shared memory. Trades a block's upkeep against the pipe.
 SHARED_BYTES = 32 * 1024
@@ -21,9 +21,9 @@ _Memory: Any = ctypes.c_char * (sys.maxsize // 2)
 
 
 @cache
-def library(host: str) -> Any:
+def library(backend: str) -> Any:
     try:
-        return import_module(host)
+        return import_module(backend)
     except ModuleNotFoundError as error:
         error.add_note('Batches are torch tensors by default. hc.Collator(to="numpy") needs no torch.')
         raise
@@ -31,23 +31,23 @@ def library(host: str) -> Any:
 
 @cache
 def name_of(dtype: Any) -> str:
-    """The name that a dtype, a scalar type or a name has in both hosts."""
+    """The name that a dtype, a scalar type or a name has in both backends."""
     if isinstance(dtype, str) or type(dtype).__module__ == "torch":
         return str(dtype).removeprefix("torch.")
     return np.dtype(dtype).name
 
 
 @cache
-def dtype_in(host: str, dtype: Any) -> Any:
-    """The host's dtype of the same name, in the machine's byte order."""
+def dtype_in(backend: str, dtype: Any) -> Any:
+    """The backend's dtype of the same name, in the machine's byte order."""
     name = name_of(dtype)
-    if host == "torch":
+    if backend == "torch":
         found = getattr(library("torch"), name, None)
     else:  # ml_dtypes takes half a second to import
         kind = getattr(np, name, None) or getattr(import_module("ml_dtypes"), name, None)
         found = np.dtype(kind) if isinstance(kind, type) else None
-    if not isinstance(found, library(host).dtype):
-        raise TypeError(f"{host} has no dtype {name}")
+    if not isinstance(found, library(backend).dtype):
+        raise TypeError(f"{backend} has no dtype {name}")
     return found
 
 
@@ -86,29 +86,29 @@ def _outbox() -> ModuleType:
     return outbox
 
 
-def with_content(host: str, dtype: Any, content: bytes) -> Any:
+def with_content(backend: str, dtype: Any, content: bytes) -> Any:
     """A vector that owns a copy of these bytes."""
-    dtype = dtype_in(host, dtype)
-    if host == "numpy":
+    dtype = dtype_in(backend, dtype)
+    if backend == "numpy":
         return np.frombuffer(content, dtype).copy()
-    return library(host).frombuffer(bytearray(content), dtype=dtype).clone()
+    return library(backend).frombuffer(bytearray(content), dtype=dtype).clone()
 
 
-def _typed(host: str, raw: np.ndarray, shape: Shape, dtype: Any) -> Any:
-    if host == "numpy":
-        return np.ndarray(shape, dtype_in(host, dtype), raw)
-    return library(host).frombuffer(raw, dtype=dtype_in(host, dtype)).view(shape)
+def _typed(backend: str, raw: np.ndarray, shape: Shape, dtype: Any) -> Any:
+    if backend == "numpy":
+        return np.ndarray(shape, dtype_in(backend, dtype), raw)
+    return library(backend).frombuffer(raw, dtype=dtype_in(backend, dtype)).view(shape)
 
 
 def allocate(shape: Shape, dtype: Any, to: str, source: str, outbox: Any) -> tuple[Any, Any]:
-    """A row-major array of host ``to``, and one of host ``source`` to fill it through and then drop."""
+    """A row-major array of backend ``to``, and one of backend ``source`` to fill it through and then drop."""
     dtype = dtype_in(to, dtype)
     nbytes = math.prod(shape) * dtype.itemsize
     if outbox and nbytes >= SHARED_BYTES and outbox.start():
         raw = outbox.take(nbytes)
         result = _typed(to, raw, shape, dtype)
         return result, result if source == to else _typed(source, raw, shape, dtype)
-    result = host_of_dtype(dtype).empty(shape, dtype)
+    result = backend_of_dtype(dtype).empty(shape, dtype)
     if source == to:
         return result, result
     if to == "numpy" and nbytes:

@@ -1,4 +1,4 @@
-"""Arrays for the suites: one description, the same values and strides in each installed host."""
+"""Arrays for the suites: one description, the same values and strides in each installed backend."""
 
 import math
 from importlib import import_module
@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 torch: Any = import_module("torch") if find_spec("torch") else None
-HOSTS = ("numpy", "torch") if torch else ("numpy",)
+BACKENDS = ("numpy", "torch") if torch else ("numpy",)
 
 _NOISE = np.random.default_rng(0).uniform(0, 255, 100_003).astype(np.float32)
 
 
-def dtype_in(host: str, name: str) -> Any:
-    if host == "torch":
+def dtype_in(backend: str, name: str) -> Any:
+    if backend == "torch":
         return getattr(torch, name)
     return np.dtype(getattr(import_module("ml_dtypes"), name) if name == "bfloat16" else name)
 
@@ -27,17 +27,17 @@ def filled(shape: tuple[int, ...], dtype: str = "float16", salt: int = 0) -> np.
     return np.resize(typed, shape).copy()
 
 
-def in_host(host: str, array: np.ndarray) -> Any:
+def in_backend(backend: str, array: np.ndarray) -> Any:
     """``array`` itself, or a tensor with the same values and strides in memory that torch allocated."""
-    if host == "numpy":
+    if backend == "numpy":
         return array
     if array.flags.c_contiguous:
         raw = torch.from_numpy(array.view(f"u{array.itemsize}"))
-        return raw.view(dtype_in(host, array.dtype.name)).clone()
+        return raw.view(dtype_in(backend, array.dtype.name)).clone()
     strides = [stride // array.itemsize for stride in array.strides]
     span = 1 + sum((size - 1) * stride for size, stride in zip(array.shape, strides, strict=True))
     raw = np.lib.stride_tricks.as_strided(array.view(f"u{array.itemsize}"), (span,), (array.itemsize,))
-    memory = torch.tensor(raw.view(np.uint8)).view(dtype_in(host, array.dtype.name))
+    memory = torch.tensor(raw.view(np.uint8)).view(dtype_in(backend, array.dtype.name))
     return memory.as_strided(array.shape, strides)
 
 

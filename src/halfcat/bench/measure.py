@@ -25,9 +25,9 @@ class Settings:
 
 @dataclass
 class Contest:
-    """halfcat's call on one host's inputs, and that host's ways to do the same. The fastest one counts."""
+    """halfcat's call on one library's inputs, and that library's ways to do the same. The fastest counts."""
 
-    host: str
+    backend: str
     ours: Call
     peers: dict[str, Call]
     agree: Callable[[Any, Any], bool] = same_bits
@@ -54,11 +54,11 @@ class Row:
     suite: str
     group: str
     name: str
-    host: str
+    backend: str
     nbytes: int
     ours: float
     peers: dict[str, float]
-    fastest_host: float  # over all contests of the case
+    fastest_backend: float  # over all contests of the case
     limit: float | None
 
     @property
@@ -115,11 +115,11 @@ def measure(suite: str, case: Case, settings: Settings) -> list[Row]:
     seconds = case.seconds / (4 if settings.quick else 1)
     times = iter(medians([*calls, *case.limits], seconds, case.clock or wall_clock))
     timed = [
-        (contest.host, next(times), {name: next(times) for name in contest.peers})
+        (contest.backend, next(times), {name: next(times) for name in contest.peers})
         for contest in case.contests
     ]
     fastest, limit = min(min(peers.values()) for _, _, peers in timed), min(times, default=None)
     return [
-        Row(suite, case.group, case.name, host, case.nbytes, ours, peers, fastest, limit)
-        for host, ours, peers in timed
+        Row(suite, case.group, case.name, backend, case.nbytes, ours, peers, fastest, limit)
+        for backend, ours, peers in timed
     ]

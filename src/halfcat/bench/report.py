@@ -13,16 +13,16 @@ from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from halfcat.bench.inputs import HOSTS
+from halfcat.bench.inputs import BACKENDS
 from halfcat.bench.measure import Row, Target
-from halfcat.cpu.runtime import thread_limit
 from halfcat.jit.loader import cpu
+from halfcat.runtime.control import thread_limit
 
 _COLOURS = {"numpy": "#1f77b4", "torch": "#e8710a"}
 
 
 def machine() -> dict[str, Any]:
-    versions = {name: version(name) for name in (*HOSTS, "numba")}
+    versions = {name: version(name) for name in (*BACKENDS, "numba")}
     return {"cpu": cpu()[0], "threads": thread_limit(), "python": platform.python_version(), **versions}
 
 
@@ -37,8 +37,8 @@ def _ratio(ratio: float) -> Text:
 
 
 def rows_table(suite: str, rows: Sequence[Row]) -> Table:
-    """A line for each case and host. The ratio to the other host is to the same work on its arrays."""
-    hosts = list(dict.fromkeys(row.host for row in rows))
+    """A line for each case and backend. The ratio to the other backend is to the same work on its arrays."""
+    backends = list(dict.fromkeys(row.backend for row in rows))
     limited = any(row.limit for row in rows)
     table = Table("case", title=suite, box=box.SIMPLE_HEAD, padding=(0, 0, 0, 1))
     for heading in (
@@ -46,19 +46,19 @@ def rows_table(suite: str, rows: Sequence[Row]) -> Table:
         "inputs",
         "µs",
         "GB/s",
-        *(f"vs {host}" for host in hosts),
+        *(f"vs {backend}" for backend in backends),
         *["of limit"] * limited,
     ):
         table.add_column(heading, justify="right", no_wrap=True)
-    best = {(row.group, row.name, row.host): min(row.peers.values()) for row in rows}
+    best = {(row.group, row.name, row.backend): min(row.peers.values()) for row in rows}
     for before, row in zip([None, *rows], rows, strict=False):
         if before is None or before.group != row.group:
             table.add_row(Text(row.group, style="bold"))
         repeated = before is not None and (before.group, before.name) == (row.group, row.name)
-        peers = [best.get((row.group, row.name, host)) for host in hosts]
+        peers = [best.get((row.group, row.name, backend)) for backend in backends]
         table.add_row(
             *(("", "") if repeated else (Text(f" {row.name}"), _size(row.nbytes))),
-            row.host,
+            row.backend,
             f"{row.ours * 1e6:,.{2 if row.ours < 1e-5 else 0}f}",
             f"{row.nbytes / row.ours / 1e9:.1f}",
             *(_ratio(peer / row.ours) if peer else "" for peer in peers),
@@ -73,7 +73,9 @@ def ranking_table(suite: str, rows: Sequence[Row]) -> Table:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("case")
     for row in rows:
-        table.add_row(_ratio(row.ratio), f"{row.ours * 1e6:,.0f}", row.host, Text(f"{row.group} {row.name}"))
+        table.add_row(
+            _ratio(row.ratio), f"{row.ours * 1e6:,.0f}", row.backend, Text(f"{row.group} {row.name}")
+        )
     return table
 
 
@@ -98,12 +100,14 @@ def write_chart(path: Path, rows: Sequence[Row]) -> None:
     groups = list(dict.fromkeys((row.suite, row.group) for row in rows))
     figure = Figure(figsize=(8, 1.3 + 0.42 * len(groups)), dpi=110, layout="constrained")
     axes = figure.subplots()
-    hosts = list(dict.fromkeys(row.host for row in rows))
-    for k, host in enumerate(hosts):
-        label: str | None = f"{host} inputs"
+    backends = list(dict.fromkeys(row.backend for row in rows))
+    for k, backend in enumerate(backends):
+        label: str | None = f"{backend} inputs"
         for i, group in enumerate(groups):
-            if ratios := [row.ratio for row in rows if (row.suite, row.group, row.host) == (*group, host)]:
-                y, colour = i + (k - (len(hosts) - 1) / 2) * 0.36, _COLOURS.get(host, "grey")
+            if ratios := [
+                row.ratio for row in rows if (row.suite, row.group, row.backend) == (*group, backend)
+            ]:
+                y, colour = i + (k - (len(backends) - 1) / 2) * 0.36, _COLOURS.get(backend, "grey")
                 axes.barh(y, geometric_mean(ratios) - 1, 0.32, left=1, color=colour, alpha=0.3)
                 axes.scatter(ratios, [y] * len(ratios), 12, colour, label=label)
                 label = None

@@ -7,46 +7,46 @@ from typing import Any
 
 import numpy as np
 
+from halfcat.backends import backend_of, is_tensor
+from halfcat.backends.base import DYNAMO, Backend, is_traced
+from halfcat.core.shapes import NO_AXIS, Shape, checked_axis, first_difference, is_skipped, piece_shape
+from halfcat.core.status import TINY_BYTES
 from halfcat.errors import CastError, ShapeError
-from halfcat.hosts import host_of, is_tensor
-from halfcat.hosts.base import DYNAMO, Host, is_traced
 from halfcat.joins import UNSET, cat, either_name
-from halfcat.plan.shapes import NO_AXIS, Shape, checked_axis, first_difference, is_skipped, piece_shape
-from halfcat.plan.verdicts import TINY_BYTES
 
 #: New memory holds this many times what is needed. Trades spare memory against copies of the old values.
 GROWTH = 2
 #: The least room that is made. Trades the memory of many short buffers against their first few moves.
 LEAST_BYTES = 32 * 1024
 
-_builtins: dict[Host, Any] = {}
+_builtins: dict[Backend, Any] = {}
 
 
-def _compiled_append(host: Host) -> Any:
+def _compiled_append(backend: Backend) -> Any:
     """The builtin of ``native``, or None if it does not repay loading yet or cannot run."""
-    if host not in _builtins:
-        if not host.note_slow_call() or host.in_mode():
+    if backend not in _builtins:
+        if not backend.note_slow_call() or backend.in_mode():
             return None
         from halfcat.jit import loader
 
-        host.load()
-        _builtins[host] = None
-        if host.parameters is not None:
-            unit = loader.load("halfcat.buffer.native", f"{host.name}_unit", *host.parameters)
-            _builtins[host] = loader.builtin("append", unit["append"])
-    return _builtins[host]
+        backend.load()
+        _builtins[backend] = None
+        if backend.parameters is not None:
+            unit = loader.load("halfcat.buffer.native", f"{backend.name}_unit", *backend.parameters)
+            _builtins[backend] = loader.builtin("append", unit["append"])
+    return _builtins[backend]
 
 
 def _storage_for(x: Any, shape: Shape, dtype: Any) -> tuple[Any, Any]:
     """New memory where ``x`` lives, twice: to hand out views of, and to write through."""
     if not is_tensor(x):
-        storage = host_of(x).empty(shape, dtype)
+        storage = backend_of(x).empty(shape, dtype)
         return storage, storage
     torch = sys.modules["torch"]
     # An inference tensor could not be written once that mode has ended.
     with torch.inference_mode(False) if is_traced() or torch.is_inference_mode_enabled() else nullcontext():
         pooled = x.is_cpu and type(x) is torch.Tensor
-        storage = host_of(x).empty(shape, dtype) if pooled else x.new_empty(shape, dtype=dtype)
+        storage = backend_of(x).empty(shape, dtype) if pooled else x.new_empty(shape, dtype=dtype)
         # `.data` counts versions apart, or autograd would take an append for a change to earlier views.
         return storage, storage.data
 
@@ -131,7 +131,7 @@ class Buffer:
         else:
             self._append_checked(x)
         if not (is_traced() or self._compiled) and getattr(self._storage, "is_cpu", True):
-            self._compiled = _compiled_append(host_of(self._storage))
+            self._compiled = _compiled_append(backend_of(self._storage))
         return self.data
 
     def _fitted(self, x: Any) -> tuple[Any, int]:
@@ -140,7 +140,9 @@ class Buffer:
         if held is not None and is_tensor(held) != is_tensor(x):
             kinds = type(x).__name__, type(held).__name__
             raise TypeError(
-                "the input is a {}, but the buffer holds a {}: hosts cannot be mixed".format(*kinds)
+                "the input is a {}, but the buffer holds a {}: arrays and tensors cannot be mixed".format(
+                    *kinds
+                )
             )
         if held is not None and held.device != x.device:
             raise RuntimeError(f"the input is on {x.device}, but the buffer is on {held.device}")
@@ -161,11 +163,11 @@ class Buffer:
     def _dtype_with(self, x: Any) -> Any:
         held = self._storage
         if self._dtype is not None:
-            dtype = host_of(x).checked_dtype(self._dtype)
+            dtype = backend_of(x).checked_dtype(self._dtype)
             if not dtype.itemsize:
                 raise TypeError(f"dtype {dtype} has no length: give one, as in 'U16', or give no dtype")
             return dtype
-        dtype = host_of(x).promote(x.dtype if held is None else held.dtype, x.dtype)
+        dtype = backend_of(x).promote(x.dtype if held is None else held.dtype, x.dtype)
         if dtype is None:
             raise CastError(f"the input has dtype {x.dtype}, which cannot join the buffer's {held.dtype}")
         return dtype
@@ -189,7 +191,7 @@ class Buffer:
         cat([x], out=writer[(*before, slice(end, end + extent))])
         self._storage, self._writer, self._capacity = storage, writer, storage.shape[axis]
         self._axis, self._before, self._span = axis, before, [end - kept, end + extent]
-        # The host's assignment is the faster for a small input, and the kernels for a large one.
+        # The backend's assignment is the faster for a small input, and the kernels for a large one.
         self._usual = _outline(x) if 0 < x.nbytes < TINY_BYTES else None
 
     def __getstate__(self) -> tuple[Any, ...]:

@@ -1,12 +1,15 @@
 """Compiled: an append into spare room, and the view of the contents, in one call.
 
-Through the host those are three operations, each of which costs more than a small copy.
+Through the backend those are three operations, each of which costs more than a small copy.
 """
 
 from ctypes import c_int64, sizeof
 from typing import Any
 
-from halfcat.hosts.entries import CPU_ENGINE, execute, new_job, new_table
+from halfcat.backends.entries import CPU_ENGINE, execute, new_job, new_table
+from halfcat.core.build import collector, new_axes, new_view
+from halfcat.core.status import CAT, CUT, FAILED, OK, SHAPE_MISMATCH, UNSUPPORTED
+from halfcat.core.table import Table, View
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import on_stack, primitive, words_at
 from halfcat.jit.system import (
@@ -15,16 +18,13 @@ from halfcat.jit.system import (
     box,
     extern,
     free,
+    imax,
     incref,
-    most,
     new_word,
     no_memory,
     none,
     unbox,
 )
-from halfcat.plan.build import collector, new_axes, new_view
-from halfcat.plan.table import Table, View
-from halfcat.plan.verdicts import ACCEPTED, CAT, CUT, FAILED, MISFIT, UNSEEN
 
 list_item, set_list_item = extern("PyList_GetItem"), extern("PyList_SetItem", 32)
 prepare, new_single = CPU_ENGINE.prepare, on_stack(c_int64, sizeof(PyTuple) // 8 + 1)
@@ -32,18 +32,22 @@ prepare, new_single = CPU_ENGINE.prepare, on_stack(c_int64, sizeof(PyTuple) // 8
 
 @compiled
 def copy_into(table: Table, room: View, end: int) -> int:
-    """Carry out a table of one piece, from index ``end`` of ``room``. A verdict, if it does not fit."""
-    whole, job, fits = table.whole.dims, new_job(), table.element == room.element and table.rank == room.rank
+    """Carry out a table of one piece, from index ``end`` of ``room``. A status, if it does not fit."""
+    whole, job, fits = (
+        table.whole.dims,
+        new_job(),
+        table.dtype_code == room.dtype_code and table.rank == room.rank,
+    )
     for d in range(table.rank if fits else 0):
         size = whole[d].size
         fits &= end + size <= room.sizes[d] if d == table.axis else size == room.sizes[d]
         whole[d].stride = room.strides[d] * room.unit * (size != 1)
     if not fits:
-        return MISFIT
+        return SHAPE_MISMATCH
     table.address = room.address + end * room.strides[table.axis] * room.unit
-    table.whole.element = room.element
-    job.table, job.frugal = table, 1
-    return UNSEEN if prepare(job) else FAILED if execute(job) else ACCEPTED
+    table.whole.dtype_code = room.dtype_code
+    job.table, job.skip_jit = table, 1
+    return UNSUPPORTED if prepare(job) else FAILED if execute(job) else OK
 
 
 def _unit(natives: tuple[Any, ...], view_of: Any) -> list[Any]:
@@ -57,16 +61,16 @@ def _unit(natives: tuple[Any, ...], view_of: Any) -> list[Any]:
         args, room, table, inputs = words_at(arguments), new_view(), new_table(), as_tuple(new_single())
         storage, span, axis, window = args[1], args[2], unbox(args[3]), unbox(args[4])
         end, inputs.size, inputs.items[0], table.pieces = unbox(list_item(span, 1)), 1, args[0], 0
-        verdict = blocked()
-        verdict = verdict if verdict else collect(table, inputs, axis, CAT)
-        verdict = verdict if verdict else describe(storage, room, CUT)
-        extent = 0 if verdict else table.whole.dims[axis].size
-        verdict = verdict if verdict else copy_into(table, room, end)
+        status = blocked()
+        status = status if status else collect(table, inputs, axis, CAT)
+        status = status if status else describe(storage, room, CUT)
+        extent = 0 if status else table.whole.dims[axis].size
+        status = status if status else copy_into(table, room, end)
         free(table.pieces)
-        if verdict != ACCEPTED:
-            incref(0 if verdict == FAILED else none())
-            return 0 if verdict == FAILED else none()
-        start = most(unbox(list_item(span, 0)), end + extent - window)
+        if status != OK:
+            incref(0 if status == FAILED else none())
+            return 0 if status == FAILED else none()
+        start = imax(unbox(list_item(span, 0)), end + extent - window)
         contents = view_of(storage, room, axis, start, end + extent - start)
         if contents:
             set_list_item(span, 0, box(start))
@@ -77,7 +81,7 @@ def _unit(natives: tuple[Any, ...], view_of: Any) -> list[Any]:
 
 
 def numpy_unit() -> list[Any]:
-    from halfcat.hosts.numpy.native import WRITEABLE, as_array, natives, ndarray, new_array
+    from halfcat.backends.numpy.native import WRITEABLE, as_array, natives, ndarray, new_array
 
     @compiled
     def view_of(storage: int, room: View, axis: int, start: int, length: int) -> int:
@@ -96,9 +100,9 @@ def numpy_unit() -> list[Any]:
     return _unit(natives(), view_of)
 
 
-def torch_unit(layout: Any) -> list[Any]:
-    from halfcat.hosts.torch.layout import HANDLE_OFFSET
-    from halfcat.hosts.torch.native import delete, narrow, natives, wrap
+def torch_unit(offsets: Any) -> list[Any]:
+    from halfcat.backends.torch.internals import HANDLE_OFFSET
+    from halfcat.backends.torch.native import delete, narrow, natives, wrap
 
     @compiled
     def view_of(storage: int, room: View, axis: int, start: int, length: int) -> int:
@@ -110,4 +114,4 @@ def torch_unit(layout: Any) -> list[Any]:
         delete(made[0])
         return view
 
-    return _unit(natives(layout), view_of)
+    return _unit(natives(offsets), view_of)

@@ -1,4 +1,4 @@
-"""Before any data moves, the ranks share what they were given and all reach the same verdict on it.
+"""Before any data moves, the ranks share what they were given and all reach the same status on it.
 
 A rank never raises over its own arguments until it has told the others, which would wait for ever.
 """
@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import torch
 
+from halfcat.core.shapes import Shape, checked_axis, checked_sizes, is_skipped, joined_shape
 from halfcat.distributed.wire import Wire
 from halfcat.errors import ShapeError
 from halfcat.joins import UNSET, either_name
-from halfcat.plan.shapes import Shape, checked_axis, checked_sizes, is_skipped, joined_shape
 
 
-class Layout(NamedTuple):
+class Placement(NamedTuple):
     """A tensor, and each rank's size on the axis along which it is spread."""
 
     shape: Shape
@@ -79,7 +79,7 @@ def _records(calls: dict[int, dict[str, Any]]) -> bool:
     return bool(needy)
 
 
-def agree_on_gather(wire: Wire, x: torch.Tensor, dim: int, alias: int) -> Layout:
+def agree_on_gather(wire: Wire, x: torch.Tensor, dim: int, alias: int) -> Placement:
     calls = _shared(wire, lambda: {"call": "all_gather_cat", "dim": _dim(dim, alias), **_describe(x, wire)})
     ranks, shapes = list(calls), [tuple(call["shape"]) for call in calls.values()]
     shape = joined_shape(
@@ -89,10 +89,10 @@ def agree_on_gather(wire: Wire, x: torch.Tensor, dim: int, alias: int) -> Layout
     _require_same(calls, "dtype", TypeError)
     _require_same(calls, "device", TypeError)
     sizes = tuple(0 if is_skipped(own, len(own)) else own[axis] for own in shapes)
-    return Layout(shape, axis, sizes, x.dtype, x.device, _records(calls))
+    return Placement(shape, axis, sizes, x.dtype, x.device, _records(calls))
 
 
-def agree_on_scatter(wire: Wire, x: Any, sizes: Any, dim: int, alias: int, src: int) -> Layout:
+def agree_on_scatter(wire: Wire, x: Any, sizes: Any, dim: int, alias: int, src: int) -> Placement:
     def describe() -> dict[str, Any]:
         listed = None if sizes is None else [index(size) for size in sizes]
         call = {"call": "scatter_split", "dim": _dim(dim, alias), "src": index(src), "sizes": listed}
@@ -112,4 +112,4 @@ def agree_on_scatter(wire: Wire, x: Any, sizes: Any, dim: int, alias: int, src: 
     axis = _agreed_axis(calls, shape)
     lengths = checked_sizes(source["sizes"], shape[axis])
     device = x.device if source is calls[wire.global_ranks()[wire.rank]] else torch.device(source["device"])
-    return Layout(shape, axis, lengths, getattr(torch, source["dtype"]), device, _records(calls))
+    return Placement(shape, axis, lengths, getattr(torch, source["dtype"]), device, _records(calls))

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
+from halfcat.backends.torch.backend import TORCH
+from halfcat.core.shapes import Shape, piece_shape
 from halfcat.cuts import split
-from halfcat.distributed.agreement import Layout
+from halfcat.distributed.agreement import Placement
 from halfcat.distributed.wire import Wire
-from halfcat.hosts.torch.host import TORCH
 from halfcat.joins import cat
-from halfcat.plan.shapes import Shape, piece_shape
 
 
-def _blank(shape: Shape, layout: Layout) -> torch.Tensor:
+def _blank(shape: Shape, layout: Placement) -> torch.Tensor:
     """In recycled memory where possible: the page faults of new memory cost as much as the transfer."""
     if torch.device(layout.device).type == "cpu":
         return TORCH.empty(shape, layout.dtype)
@@ -26,15 +26,15 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
     return plain if plain.is_contiguous() else split(plain, [len(plain)])[0]
 
 
-def _shape_on(rank: int, layout: Layout) -> Shape:
+def _shape_on(rank: int, layout: Placement) -> Shape:
     return piece_shape(layout.shape, layout.axis, layout.sizes[rank], drop=False)
 
 
-def _pieces_are_dense(layout: Layout) -> bool:
+def _pieces_are_dense(layout: Placement) -> bool:
     return math.prod(layout.shape[: layout.axis]) == 1
 
 
-def gather(piece: torch.Tensor, layout: Layout, wire: Wire, holders: Sequence[int]) -> torch.Tensor:
+def gather(piece: torch.Tensor, layout: Placement, wire: Wire, holders: Sequence[int]) -> torch.Tensor:
     """Every rank's piece joined on each of ``holders``. The other ranks get a tensor with no elements."""
     piece = _dense(piece).view(_shape_on(wire.rank, layout))
     sends = dict.fromkeys(holders, piece)
@@ -54,7 +54,7 @@ def gather(piece: torch.Tensor, layout: Layout, wire: Wire, holders: Sequence[in
     return cat(pieces, layout.axis, out=whole)
 
 
-def scatter(whole: torch.Tensor, layout: Layout, wire: Wire, holders: Sequence[int]) -> torch.Tensor:
+def scatter(whole: torch.Tensor, layout: Placement, wire: Wire, holders: Sequence[int]) -> torch.Tensor:
     """This rank's piece of the sum of the wholes of ``holders``, added in rank order and rounded once."""
     shape = _shape_on(wire.rank, layout)
     pieces: Sequence[torch.Tensor] = ()
@@ -90,7 +90,9 @@ class Move(torch.autograd.Function):
         return None if ctx.shape is None else mine.view(ctx.shape), None, None, None, None, None
 
 
-def recorded(x: torch.Tensor, move: Any, layout: Layout, wire: Wire, holders: Sequence[int]) -> torch.Tensor:
+def recorded(
+    x: torch.Tensor, move: Any, layout: Placement, wire: Wire, holders: Sequence[int]
+) -> torch.Tensor:
     if not (layout.records and torch.is_grad_enabled()):
         return move(x, layout, wire, holders)
     return Move.apply(x, torch.empty(0, requires_grad=True), move, layout, wire, holders)

@@ -11,16 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from halfcat import settings
-from halfcat.cpu.runtime import thread_limit
+from halfcat.backends.numpy.backend import NUMPY
+from halfcat.core.shapes import Shape
 from halfcat.cuts import split
 from halfcat.files.elements import first_overflow, is_all_finite
 from halfcat.files.planning import Job, label
 from halfcat.files.staging import staged
 from halfcat.files.stored import HELD_FILES, Stored
 from halfcat.files.tiles import TILE_BYTES, Side, Transfer
-from halfcat.hosts.numpy.host import NUMPY
 from halfcat.joins import cat
-from halfcat.plan.shapes import Shape
+from halfcat.runtime.control import thread_limit
 
 #: Called with the bytes done so far and the bytes in all.
 Progress = Callable[[int, int], object]

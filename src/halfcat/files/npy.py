@@ -9,9 +9,9 @@ from tokenize import TokenError
 import numpy as np
 from numpy.lib import format as npy_format
 
+from halfcat.core.shapes import Shape
 from halfcat.files.elements import Element, element_of
 from halfcat.files.stored import Contents, File, Stored
-from halfcat.plan.shapes import Shape
 
 SUFFIX = ".npy"
 #: The name of the file's one array.

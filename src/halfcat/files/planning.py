@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 
+from halfcat.core.shapes import Shape, checked_axis, checked_sizes, joined_shape, piece_shape, split_sizes
 from halfcat.errors import ShapeError
 from halfcat.files import checkpoint, npy
 from halfcat.files.elements import Casting, Element
@@ -17,7 +18,6 @@ from halfcat.files.rules import Rule, RuleBook
 from halfcat.files.staging import Output
 from halfcat.files.stored import Contents, File, Stored
 from halfcat.files.tiles import Transfer
-from halfcat.plan.shapes import Shape, checked_axis, checked_sizes, joined_shape, piece_shape, split_sizes
 
 _FORMATS = {module.SUFFIX: module for module in (npy, checkpoint)}
 #: The most keys that one message lists.

@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from halfcat.core.shapes import Shape
 from halfcat.files.disk import start_writeback
 from halfcat.files.elements import Element
-from halfcat.plan.shapes import Shape
 
 #: A job keeps this many inputs open, and as many outputs. Each of the others is opened for each block.
 HELD_FILES = 8

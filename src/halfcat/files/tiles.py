@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
 from typing import NamedTuple
 
+from halfcat.core.shapes import Shape
 from halfcat.files.stored import Stored
-from halfcat.plan.shapes import Shape
 
 #: A tile of this size is still in the CPU's cache when it is written. Smaller ones cost more calls.
 TILE_BYTES = 1 << 20

@@ -34,7 +34,7 @@ CHECKS_BOUNDS = os.environ.get("NUMBA_BOUNDSCHECK") == "1"
 
 _PACKAGE = Path(__file__).parents[1]
 # The folders and modules that any unit may draw code or constants from. A unit's own folder counts as well.
-_SHARED_SOURCES = ("settings", "jit", "plan", "cpu", "hosts")
+_SHARED_SOURCES = ("settings", "jit", "core", "runtime", "kernels", "backends")
 _DIGEST_BYTES = 32
 _METH_FASTCALL = 0x80
 

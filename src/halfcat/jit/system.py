@@ -80,11 +80,11 @@ def emit_prefetch(builder: ir.IRBuilder, address: ir.Value) -> None:
 prefetch = primitive(emit_prefetch)
 
 # Numba's min, max, // and conditionals compile to functions or branches; each of these is one instruction.
-least = primitive(lambda builder, a, b: builder.select(builder.icmp_signed("<", a, b), a, b))
-most = primitive(lambda builder, a, b: builder.select(builder.icmp_signed(">", a, b), a, b))
-either = primitive(lambda builder, test, a, b: builder.select(builder.trunc(test, ir.IntType(1)), a, b))
-quotient = primitive(lambda builder, a, b: builder.udiv(a, b))
-ceiling = primitive(lambda builder, a, b: builder.udiv(builder.add(a, builder.sub(b, WORD(1))), b))
+imin = primitive(lambda builder, a, b: builder.select(builder.icmp_signed("<", a, b), a, b))
+imax = primitive(lambda builder, a, b: builder.select(builder.icmp_signed(">", a, b), a, b))
+select = primitive(lambda builder, test, a, b: builder.select(builder.trunc(test, ir.IntType(1)), a, b))
+udiv = primitive(lambda builder, a, b: builder.udiv(a, b))
+ceil_div = primitive(lambda builder, a, b: builder.udiv(builder.add(a, builder.sub(b, WORD(1))), b))
 
 
 @primitive

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from halfcat.core.shapes import Shape, checked_axis
 from halfcat.errors import AxisError, CastError, ShapeError
 from halfcat.math import operations as ops
 from halfcat.math.operations import Arguments, Operation, is_number
-from halfcat.plan.shapes import Shape, checked_axis
 
 
 def real(value: Any, name: str) -> Any:

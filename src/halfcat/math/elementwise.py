@@ -5,14 +5,14 @@ from contextlib import nullcontext
 from sys import modules
 from typing import Any
 
-from halfcat.hosts import BY_TYPE, NUMPY
-from halfcat.hosts.base import DYNAMO, is_traced
+from halfcat.backends import BY_TYPE, NUMPY
+from halfcat.backends.base import DYNAMO, is_traced
+from halfcat.core.status import CAT, TINY, UNSUPPORTED_OUT
 from halfcat.joins import cat
 from halfcat.math import operations as ops
 from halfcat.math.checks import real
 from halfcat.math.operations import Operation
 from halfcat.math.route import run, side_of, written
-from halfcat.plan.verdicts import CAT, OUT, TINY
 from halfcat.settings import options
 
 
@@ -75,15 +75,17 @@ def clamp(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> A
 
 
 def astype(input: Any, dtype: Any, *, out: Any = None) -> Any:
-    """A copy in ``dtype``, rounded as the host rounds: a join of one input that casts.
+    """A copy in ``dtype``, rounded as the backend rounds: a join of one input that casts.
 
     >>> hc.math.astype(torch.tensor([2049.0, 2051.0, 65520.0]), torch.float16)
     tensor([2048., 2052.,   inf], dtype=torch.float16)
     """
     traced = DYNAMO in modules and is_traced()
-    host = None if traced or out is not None else BY_TYPE.get(type(input))
+    backend = None if traced or out is not None else BY_TYPE.get(type(input))
     result = (
-        host.copy((input,), 0, CAT, dtype, None) if host and (host is NUMPY or input.is_contiguous()) else OUT
+        backend.copy((input,), 0, CAT, dtype, None)
+        if backend and (backend is NUMPY or input.is_contiguous())
+        else UNSUPPORTED_OUT
     )
     if type(result) is not int:
         return result

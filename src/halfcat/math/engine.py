@@ -4,17 +4,17 @@ import ctypes
 from collections.abc import Callable
 from typing import Any
 
-from halfcat.cpu import runtime
-from halfcat.hosts.base import Host
-from halfcat.math.native import state
-from halfcat.plan.table import FLOAT16
-from halfcat.plan.verdicts import ELEMENT, KERNEL, NO_MEMORY, UNAVAILABLE
+from halfcat.backends.base import Backend
+from halfcat.core.status import KERNEL, NO_MEMORY, UNAVAILABLE, UNSUPPORTED_DTYPE
+from halfcat.core.table import FLOAT16
+from halfcat.kernels.math import state
+from halfcat.runtime import control
 
 # For each builtin's module, the (module, function) of the tasks that it hands to threads.
-_WALK, _SORT, _SEGMENTS = ("nest", "walk"), ("grouping", "sort_list"), ("segments", "segment_task")
+_WALK, _SORT, _SEGMENTS = ("iterator", "walk"), ("grouping", "sort_list"), ("segments", "segment_task")
 _TASKS = {
     "pointwise": [_WALK],
-    "reduction": [("reduction", "fold_task")],
+    "reduction": [("reduction", "reduce_task")],
     "indexed": [_WALK, _SORT, _SEGMENTS],
     "merge": [_SORT, _SEGMENTS],
     "coordinates": [_SORT, ("coordinates", "scan_task")],
@@ -27,26 +27,26 @@ def _not_loaded(*arguments: Any) -> int:
 
 
 builtins: dict[str, Callable[..., Any]] = dict.fromkeys(_TASKS, _not_loaded)
-#: The address of each linked host's ``HostCalls``, or 0 where compiled code cannot run.
-links: dict[Host, int] = {}
+#: The address of each linked backend's ``BackendCalls``, or 0 where compiled code cannot run.
+links: dict[Backend, int] = {}
 _kernels = (state.Kernel * state.SLOTS)()
 
 
 def _load(module: str, unit: str, *parameters: Any) -> list[int]:
     from halfcat.jit import loader
 
-    return list(loader.load(f"halfcat.math.native.{module}", f"{unit}_unit", *parameters).values())
+    return list(loader.load(f"halfcat.kernels.math.{module}", f"{unit}_unit", *parameters).values())
 
 
-def _link(host: Host) -> int:
+def _link(backend: Backend) -> int:
     from halfcat.jit import loader
 
-    host.load()
-    if host.parameters is None:
+    backend.load()
+    if backend.parameters is None:
         return 0
-    codes, functions = host.element_codes(), _load("call", "host", host.name, *host.parameters)
+    codes, functions = backend.dtype_codes(), _load("call", "backend", backend.name, *backend.parameters)
     boolean = next(code for dtype, code in codes.items() if str(dtype) in ("bool", "torch.bool"))
-    calls = state.HostCalls(*functions, codes[host.int64], boolean, host.name == "numpy")
+    calls = state.BackendCalls(*functions, codes[backend.int64], boolean, backend.name == "numpy")
     return ctypes.addressof(loader.keep_forever(calls))
 
 
@@ -67,11 +67,15 @@ def _load_kernel(slot: int) -> None:
             "formulas", "formula", operation, variant, FLOAT16 if operation == state.COPY else kind
         )
     elif operation <= state.DOT:
-        functions = _load("folds", "fold", operation, kind)
+        functions = _load("reduce", "reduce", operation, kind)
     elif operation == state.GATHER:
-        functions = _load("picks", "move")
+        functions = _load("gather_scatter", "move")
     elif operation == state.SCATTER_ADD:
-        functions = _load("owners", "owned_add", kind) if variant else _load("totals", "scatter_add", kind)
+        functions = (
+            _load("scatter_add_few", "owned_add", kind)
+            if variant
+            else _load("scatter_add", "scatter_add", kind)
+        )
     elif operation == state.NONZERO:
         functions = _load("nonzero", "search")
     elif operation == state.MERGE and variant:
@@ -81,27 +85,27 @@ def _load_kernel(slot: int) -> None:
     _kernels[slot] = state.Kernel(*functions)
 
 
-def call(host: Host, builtin: str, operation: int, out: Any, args: Any) -> Any:
-    """The result or final verdict of a builtin, once all that it asks for is loaded."""
-    if host not in links or builtins[builtin] is _not_loaded:
+def call(backend: Backend, builtin: str, operation: int, out: Any, args: Any) -> Any:
+    """The result or final status of a builtin, once all that it asks for is loaded."""
+    if backend not in links or builtins[builtin] is _not_loaded:
         from halfcat.jit import loader
 
         with loader.lock:
-            if host not in links:
-                links[host] = _link(host)
-            if links[host] and builtins[builtin] is _not_loaded:
+            if backend not in links:
+                links[backend] = _link(backend)
+            if links[backend] and builtins[builtin] is _not_loaded:
                 builtins[builtin] = _load_builtin(builtin)
-    if not links[host]:
+    if not links[backend]:
         return UNAVAILABLE
     trimmed = False
-    while type(result := builtins[builtin](links[host], operation, out, args)) is int:
+    while type(result := builtins[builtin](links[backend], operation, out, args)) is int:
         if result < 0:
             _load_kernel(~result)
         elif result == NO_MEMORY:
             if trimmed:
                 raise MemoryError("there is not enough memory for the result or for its working space")
-            runtime.empty_cache()
+            control.empty_cache()
             trimmed = True
-        elif (result < KERNEL and result != ELEMENT) or not host.supply(result):
+        elif (result < KERNEL and result != UNSUPPORTED_DTYPE) or not backend.supply(result):
             break
     return result

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from halfcat import math as hm
+from halfcat.core.status import REQUIRES_GRAD
 from halfcat.math import operations as ops
 from halfcat.math.operations import Arguments, Operation
 from halfcat.math.route import run
-from halfcat.plan.verdicts import GRADIENT
 
 Tensor = torch.Tensor
 # The gradients of these need their inputs' shapes and not their values, which may then change in place.
@@ -124,14 +124,14 @@ class _Recorded(torch.autograd.Function):
 
 
 def recorded(operation: Operation, out: Any, args: Arguments) -> Any:
-    """The result of checked arguments that require gradients, or a verdict if they are for the host."""
+    """The result of checked arguments that require gradients, or a status if they are for the backend."""
     if not operation.keeps_dtype:
         return run(operation, None, tuple(x.detach() if isinstance(x, Tensor) else x for x in args))
     operands = [
         x for i, x in enumerate(args) if isinstance(x, Tensor) and (operation.builtin, i) != ("indexed", 2)
     ]
     if any(x.dtype != operands[0].dtype or type(x) not in (Tensor, torch.nn.Parameter) for x in operands):
-        return GRADIENT
+        return REQUIRES_GRAD
     if out is not None and operation not in _LINEAR and operation.builtin != "indexed":
         args = tuple(x.clone() if x is out else x for x in args)  # backward needs it as it is now
     return _Recorded.apply(operation, *args)

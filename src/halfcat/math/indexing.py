@@ -62,7 +62,7 @@ def put(input: Any, index: Any, source: Any, accumulate: bool = False, *, out: A
     index, source = _vector(side.indices(index, x)), _vector(side.array(source, "source"))
     if source.shape != index.shape:
         raise ShapeError(f"source has {source.shape[0]} elements, but index has {index.shape[0]}")
-    if out is not None and side.HOST.shapes([out], "out") == [x.shape] and side.is_row_major(out):
+    if out is not None and side.BACKEND.shapes([out], "out") == [x.shape] and side.is_row_major(out):
         run(operation, _vector(out), (_vector(x), 0, index, source))
         return out
     result = run(operation, None, (_vector(x), 0, index, source))

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from halfcat.hosts.numpy.host import NUMPY
+from halfcat.backends.numpy.backend import NUMPY
 from halfcat.math import operations as ops
 from halfcat.math.operations import Arguments, Operation, is_number
 
-HOST = NUMPY
+BACKEND = NUMPY
 NO_DIMS_MEANS_ALL = False
 
 NUMPY_NAMES = {
@@ -56,7 +56,7 @@ def is_row_major(x: Any) -> bool:
 
 
 def is_readable(x: Any) -> bool:
-    return not HOST.in_mode()
+    return not BACKEND.in_mode()
 
 
 def suits_kernels(args: Arguments) -> bool:
@@ -133,4 +133,4 @@ def compute(operation: Operation, args: Arguments) -> Any:
 
 
 def assign(out: Any, result: Any) -> None:
-    HOST.assign([out], [result])
+    BACKEND.assign([out], [result])

@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from halfcat.hosts.base import is_traced
-from halfcat.hosts.torch.host import TORCH
+from halfcat.backends.base import is_traced
+from halfcat.backends.torch.backend import TORCH
 from halfcat.math import operations as ops
 from halfcat.math.operations import Arguments, Operation, is_number
 
-HOST = TORCH
+BACKEND = TORCH
 NO_DIMS_MEANS_ALL = True
 HALVES = (torch.float16, torch.bfloat16)
 
@@ -22,7 +22,8 @@ def is_half(dtype: Any) -> bool:
 def array(value: Any, name: str) -> Any:
     if not isinstance(value, torch.Tensor):
         raise TypeError(
-            f"{name} is a {type(value).__name__}, but a torch tensor is needed: hosts cannot be mixed"
+            f"{name} is a {type(value).__name__}, but a torch tensor is needed: "
+            "arrays and tensors cannot be mixed"
         )
     return value
 
@@ -59,7 +60,7 @@ def is_readable(x: Any) -> bool:
     """Whether Python may branch on a tensor's values."""
     if is_traced() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():
         return False
-    return type(x) in HOST.plain_types and not x.is_meta and not torch._C._len_torch_dispatch_stack()
+    return type(x) in BACKEND.plain_types and not x.is_meta and not torch._C._len_torch_dispatch_stack()
 
 
 def _first_tensor(args: Arguments) -> torch.Tensor:
@@ -69,8 +70,8 @@ def _first_tensor(args: Arguments) -> torch.Tensor:
 def suits_kernels(args: Arguments) -> bool:
     """Whether to load the kernels for these arguments, which cannot be done while a mode is active."""
     first = args[0] if isinstance(args[0], torch.Tensor) else _first_tensor(args)
-    plain = first.dtype in HALVES and first.is_cpu and type(first) in HOST.plain_types
-    return plain and (HOST.loaded or not HOST.in_mode())
+    plain = first.dtype in HALVES and first.is_cpu and type(first) in BACKEND.plain_types
+    return plain and (BACKEND.loaded or not BACKEND.in_mode())
 
 
 def joins_to_cast(x: Any, dtype: Any) -> bool:
@@ -80,7 +81,7 @@ def joins_to_cast(x: Any, dtype: Any) -> bool:
 
 
 def astype(x: Any, dtype: Any) -> Any:
-    HOST.checked_dtype(dtype)
+    BACKEND.checked_dtype(dtype)
     return x.to(dtype, copy=True)
 
 

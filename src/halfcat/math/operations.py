@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from halfcat.math.native import state
+from halfcat.kernels.math import state
 
 Arguments = tuple[Any, ...]
 
@@ -13,7 +13,7 @@ class Operation:
     name: str  # torch's
     number: int
     builtin: str
-    #: Whether a host that computes it on halves has to widen them to give our answer.
+    #: Whether a backend that computes it on halves has to widen them to give our answer.
     rounds: bool = False
     #: Whether the result has the input's dtype, and so a gradient.
     keeps_dtype: bool = True

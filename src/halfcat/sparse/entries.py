@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from halfcat.hosts.base import is_traced
-from halfcat.hosts.torch.host import TORCH
+from halfcat.backends.base import is_traced
+from halfcat.backends.torch.backend import TORCH
+from halfcat.core.shapes import Shape
+from halfcat.core.status import EMPTY, SHAPE_MISMATCH, UNSUPPORTED
 from halfcat.joins import cat
+from halfcat.kernels.math.state import CHECK, GROUP, INTERSECT, LOCATE, MATCH, MERGE
 from halfcat.math import engine, on_torch
 from halfcat.math.checks import check_range
-from halfcat.math.native.state import CHECK, GROUP, INTERSECT, LOCATE, MATCH, MERGE
-from halfcat.plan.shapes import Shape
-from halfcat.plan.verdicts import EMPTY, MISFIT, UNSEEN
 
 Tensor = torch.Tensor
 #: Indices and values, with a column of the one and a row of the other for each entry.
@@ -119,19 +119,19 @@ def merge_in_torch(
 
 def merge(shape: Shape, lists: list[Entries], alpha: float = 1, *, product: bool = False) -> Entries:
     """The sum of one or two lists, of which the last counts ``alpha`` times, or the product of two."""
-    values, result = lists[0][1], UNSEEN
+    values, result = lists[0][1], UNSUPPORTED
     if len(lists) == 1 and not len(values):
         return lists[0][0].clone(), values.clone()
     if on_torch.suits_kernels((values,)):
         args: tuple[Any, ...] = (shape, alpha)
         for indices, values in reversed(lists):
             args += indices, values.contiguous()
-        result = engine.call(on_torch.HOST, "merge", INTERSECT if product else MERGE, None, args)
+        result = engine.call(on_torch.BACKEND, "merge", INTERSECT if product else MERGE, None, args)
         if not isinstance(result, int):
             return result
     if result == EMPTY and len(lists) == 2 and not product and 0 in (len(values), len(lists[1][1])):
         return merge(shape, lists[:1]) if len(values) else merge(shape, lists[1:], alpha)
-    if result == MISFIT:
+    if result == SHAPE_MISMATCH:
         for indices, _ in lists:
             check_indices(indices, shape)
     return merge_in_torch(shape, lists, alpha, values.dtype, product)

@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
+from halfcat.core.shapes import checked_axis
 from halfcat.errors import ShapeError
 from halfcat.joins import UNSET
 from halfcat.math import on_torch
 from halfcat.math.checks import axes_of, real, vector_of
 from halfcat.math.reductions import Dims, dims_named
-from halfcat.plan.shapes import checked_axis
 from halfcat.sparse import halves
 from halfcat.sparse.entries import check_indices, wrapped
 from halfcat.sparse.halves import merged

@@ -10,9 +10,9 @@ from typing import Any
 
 import halfcat as hc
 from halfcat.bench import workloads as recipes
-from halfcat.bench.inputs import dtype_in, filled, in_host, torch
+from halfcat.bench.inputs import dtype_in, filled, in_backend, torch
 from halfcat.bench.measure import Call, Case, Contest, Row, Settings, Target
-from halfcat.bench.suites.joins import case_of, host_join
+from halfcat.bench.suites.joins import backend_join, case_of
 from halfcat.bench.workloads import MB, Pick, Work
 from halfcat.padding import pad_stack
 
@@ -109,7 +109,7 @@ def _moved(tensor: Any, device: str) -> Any:
 
 
 def _join(work: Work, sets: list[Any]) -> Contest:
-    ours, theirs, dim = hc.stack if work.stack else hc.cat, host_join("torch", work.stack), work.dim
+    ours, theirs, dim = hc.stack if work.stack else hc.cat, backend_join("torch", work.stack), work.dim
     dtype = dtype_in("torch", work.dtype) if work.dtype else None
     peers = {"torch": lambda inputs: theirs(inputs, dim)}
     if dtype:
@@ -123,7 +123,7 @@ def _join(work: Work, sets: list[Any]) -> Contest:
 
 def _cut(work: Work, sets: list[Any]) -> Contest:
     dim = work.dim
-    wholes = [host_join("torch", work.stack)(inputs, dim) for inputs in sets]
+    wholes = [backend_join("torch", work.stack)(inputs, dim) for inputs in sets]
     sizes = [1 if work.stack else piece.shape[dim] for piece in work.inputs]
 
     def with_outs() -> list[Any]:
@@ -159,7 +159,7 @@ def _plain_copy(work: Work, result: Any, count: int) -> Call:
 
 def _input_sets(work: Work, device: str) -> list[list[Any]]:
     """Enough copies of the inputs on the device that each has left the L2 cache before its next turn."""
-    first = [_moved(in_host("torch", array), device) for array in work.inputs]
+    first = [_moved(in_backend("torch", array), device) for array in work.inputs]
     count = math.ceil(2 * l2_bytes(device) / sum(tensor.untyped_storage().nbytes() for tensor in first))
     return [first, *([_moved(tensor, device) for tensor in first] for _ in range(count))]
 

@@ -1,4 +1,4 @@
-"""``split`` and ``unstack`` against the fastest way that each host has to make the same copies."""
+"""``split`` and ``unstack`` against the fastest way that each backend has to make the same copies."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 import halfcat as hc
-from halfcat.bench.inputs import HOSTS, in_host, torch
+from halfcat.bench.inputs import BACKENDS, in_backend, torch
 from halfcat.bench.measure import Call, Case, Contest, Settings, Target
-from halfcat.bench.suites.joins import case_of, host_join
+from halfcat.bench.suites.joins import backend_join, case_of
 from halfcat.bench.workloads import workloads
 
 TARGETS = (
-    Target("torch inputs against torch", 3, lambda row: row.host == "torch"),
-    Target("NumPy inputs against NumPy", 3, lambda row: row.host == "numpy"),
+    Target("torch inputs against torch", 3, lambda row: row.backend == "torch"),
+    Target("NumPy inputs against NumPy", 3, lambda row: row.backend == "numpy"),
     Target("worst case", 0.9, combine=min),
 )
 _GROUPS = {
@@ -34,10 +34,10 @@ def numpy_views(x: np.ndarray, dim: int, sizes: list[int] | None) -> Call:
     return partial(map, x.__getitem__, parts)
 
 
-def contest(host: str, x: Any, dim: int, sizes: list[int] | None) -> Contest:
+def contest(backend: str, x: Any, dim: int, sizes: list[int] | None) -> Contest:
     ours = partial(hc.unstack, x, dim) if sizes is None else partial(hc.split, x, sizes, dim)
     peers: dict[str, Any]
-    if host == "torch":
+    if backend == "torch":
         fused, views = (
             (torch.unbind_copy, torch.unbind) if sizes is None else (torch.split_with_sizes_copy, torch.split)
         )
@@ -51,13 +51,15 @@ def contest(host: str, x: Any, dim: int, sizes: list[int] | None) -> Contest:
     else:
         views = numpy_views(x, dim, sizes)
         peers = {"numpy views, copied": lambda: [view.copy() for view in views()]}
-    return Contest(host, ours, peers)
+    return Contest(backend, ours, peers)
 
 
 def cases(settings: Settings) -> Iterator[Case]:
     """Each undoes one of the joins."""
     for regime, work in workloads(settings, tuple(_GROUPS)):
-        whole = host_join("numpy", work.stack)(work.inputs, work.dim)
+        whole = backend_join("numpy", work.stack)(work.inputs, work.dim)
         sizes = None if work.stack else [piece.shape[work.dim] for piece in work.inputs]
-        contests = [contest(host, in_host(host, whole), work.dim % whole.ndim, sizes) for host in HOSTS]
+        contests = [
+            contest(backend, in_backend(backend, whole), work.dim % whole.ndim, sizes) for backend in BACKENDS
+        ]
         yield case_of(_GROUPS[regime], work, contests)

@@ -20,7 +20,7 @@ from safetensors.numpy import load_file, save_file
 import halfcat as hc
 from halfcat.bench.inputs import filled, same_bits
 from halfcat.bench.measure import Call, Case, Contest, Settings, Target, wall_clock
-from halfcat.plan.shapes import Shape
+from halfcat.core.shapes import Shape
 
 CALLS, COMMANDS, SMALL = "calls", "commands", "small and many"
 

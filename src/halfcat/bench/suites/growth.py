@@ -6,16 +6,16 @@ from random import Random
 from typing import Any, NamedTuple
 
 import halfcat as hc
-from halfcat.bench.inputs import HOSTS, filled, in_host, torch
+from halfcat.bench.inputs import BACKENDS, filled, in_backend, torch
 from halfcat.bench.measure import Case, Contest, Settings, Target
-from halfcat.bench.suites.joins import host_join
+from halfcat.bench.suites.joins import backend_join
 
 TARGETS = (
     Target(
         "2,048 appends of (1, 8, 1, 128), against torch",
         20,
         lambda row: (
-            (row.group, row.host) == ("appends", "torch") and row.name == "keys: 2,048 of (1, 8, 1, 128)"
+            (row.group, row.backend) == ("appends", "torch") and row.name == "keys: 2,048 of (1, 8, 1, 128)"
         ),
     ),
     Target("append and attend", 1, lambda row: row.group == "append and attend"),
@@ -76,20 +76,20 @@ def _attend(query: Any, cache: Any) -> Any:
     return torch.nn.functional.scaled_dot_product_attention(query, cache, cache)
 
 
-def _case(group: str, run: Run, hosts: tuple[str, ...], use: Callable[[Any], Any]) -> Case:
+def _case(group: str, run: Run, backends: tuple[str, ...], use: Callable[[Any], Any]) -> Case:
     arrays, contests = [filled(run.shape, run.dtype, salt) for salt in range(run.steps)], []
-    for host in hosts:
-        inputs = [in_host(host, array) for array in arrays]
-        peer = partial(repeated, host_join(host, False), inputs, run, use)
-        contests.append(Contest(host, partial(buffered, inputs, run, use), {host: peer}))
+    for backend in backends:
+        inputs = [in_backend(backend, array) for array in arrays]
+        peer = partial(repeated, backend_join(backend, False), inputs, run, use)
+        contests.append(Contest(backend, partial(buffered, inputs, run, use), {backend: peer}))
     return Case(group, f"{run.name}: {run.steps:,} of {run.shape}", arrays[0].nbytes * run.steps, contests)
 
 
 def cases(settings: Settings) -> Iterator[Case]:
     runs = list(_runs(settings))
     for run in runs:
-        yield _case("appends", run, HOSTS, _as_it_is)
+        yield _case("appends", run, BACKENDS, _as_it_is)
     if torch:
         run = runs[0]._replace(steps=min(runs[0].steps, 512))
-        query = in_host("torch", filled(run.shape)) / 4096
+        query = in_backend("torch", filled(run.shape)) / 4096
         yield _case("append and attend", run, ("torch",), partial(_attend, query))

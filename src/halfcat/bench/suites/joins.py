@@ -1,4 +1,4 @@
-"""``cat`` and ``stack`` against each host's own."""
+"""``cat`` and ``stack`` against each backend's own."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -7,16 +7,16 @@ from typing import Any
 import numpy as np
 
 import halfcat as hc
-from halfcat.bench.inputs import HOSTS, dtype_in, filled, in_host, torch
+from halfcat.bench.inputs import BACKENDS, dtype_in, filled, in_backend, torch
 from halfcat.bench.measure import Call, Case, Contest, Settings, Target
 from halfcat.bench.workloads import MB, Work, workloads
 
 TARGETS = (
-    Target("torch inputs against torch", 4, lambda row: row.host == "torch"),
-    Target("NumPy inputs against NumPy", 4, lambda row: row.host == "numpy"),
-    Target("against the faster host", 2, value=lambda row: row.fastest_host / row.ours),
-    Target("many small inputs, torch", 2, lambda row: (row.group, row.host) == ("many small", "torch")),
-    Target("many small inputs, NumPy", 5, lambda row: (row.group, row.host) == ("many small", "numpy")),
+    Target("torch inputs against torch", 4, lambda row: row.backend == "torch"),
+    Target("NumPy inputs against NumPy", 4, lambda row: row.backend == "numpy"),
+    Target("against the faster backend", 2, value=lambda row: row.fastest_backend / row.ours),
+    Target("many small inputs, torch", 2, lambda row: (row.group, row.backend) == ("many small", "torch")),
+    Target("many small inputs, NumPy", 5, lambda row: (row.group, row.backend) == ("many small", "numpy")),
     Target("worst case", 0.9, combine=min),
     Target(
         "share of the copy limit, contiguous from 4 MB",
@@ -27,24 +27,24 @@ TARGETS = (
 )
 
 
-def host_join(host: str, stack: bool) -> Any:
-    return ((torch.cat, torch.stack) if host == "torch" else (np.concatenate, np.stack))[stack]
+def backend_join(backend: str, stack: bool) -> Any:
+    return ((torch.cat, torch.stack) if backend == "torch" else (np.concatenate, np.stack))[stack]
 
 
-def contest(host: str, work: Work, inputs: list[Any]) -> Contest:
-    ours, theirs = hc.stack if work.stack else hc.cat, host_join(host, work.stack)
+def contest(backend: str, work: Work, inputs: list[Any]) -> Contest:
+    ours, theirs = hc.stack if work.stack else hc.cat, backend_join(backend, work.stack)
     if work.dtype is None:
-        return Contest(host, partial(ours, inputs, work.dim), {host: partial(theirs, inputs, work.dim)})
-    dtype = dtype_in(host, work.dtype)
+        return Contest(backend, partial(ours, inputs, work.dim), {backend: partial(theirs, inputs, work.dim)})
+    dtype = dtype_in(backend, work.dtype)
     cast = partial(ours, inputs, work.dim, dtype=dtype)
-    if host == "numpy":
-        return Contest(host, cast, {host: partial(theirs, inputs, work.dim, dtype=dtype)})
+    if backend == "numpy":
+        return Contest(backend, cast, {backend: partial(theirs, inputs, work.dim, dtype=dtype)})
     shape = cast().shape
     peers: dict[str, Call] = {
         "torch, then to": lambda: theirs(inputs, work.dim).to(dtype),
         "torch, casting out": lambda: theirs(inputs, work.dim, out=torch.empty(shape, dtype=dtype)),
     }
-    return Contest(host, cast, peers)
+    return Contest(backend, cast, peers)
 
 
 def plain_copies(nbytes: int) -> list[Call]:
@@ -61,12 +61,12 @@ def case_of(regime: str, work: Work, contests: list[Contest]) -> Case:
     return Case(regime, f"{work.name}: {len(work.inputs)} of {work.inputs[0].shape}", nbytes, contests)
 
 
-def hosted(host: str, work: Work) -> list[Any]:
-    return [in_host(host, array) for array in work.inputs]
+def hosted(backend: str, work: Work) -> list[Any]:
+    return [in_backend(backend, array) for array in work.inputs]
 
 
 def cases(settings: Settings) -> Iterator[Case]:
     for regime, work in workloads(settings):
-        case = case_of(regime, work, [contest(host, work, hosted(host, work)) for host in HOSTS])
+        case = case_of(regime, work, [contest(backend, work, hosted(backend, work)) for backend in BACKENDS])
         case.limits = plain_copies(case.nbytes)
         yield case

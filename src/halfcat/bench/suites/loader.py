@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import halfcat as hc
-from halfcat.bench.inputs import HOSTS, filled, in_host, torch
+from halfcat.bench.inputs import BACKENDS, filled, in_backend, torch
 from halfcat.bench.measure import Case, Contest, Settings, Target
 
 TARGETS = (
@@ -29,15 +29,15 @@ class Work(NamedTuple):
     name: str
     batch_size: int
     batches: int
-    sample: Callable[[str, int], Any]  # from the host and the sample's number
+    sample: Callable[[str, int], Any]  # from the backend and the sample's number
     ours: Callable[[Any], Any] = hc.collate
 
 
-def _image(shape: tuple[int, ...], host: str, i: int) -> Any:
-    return in_host(host, filled(shape, salt=i)), i % 1000
+def _image(shape: tuple[int, ...], backend: str, i: int) -> Any:
+    return in_backend(backend, filled(shape, salt=i)), i % 1000
 
 
-def _record(width: int, host: str, i: int) -> Any:
+def _record(width: int, backend: str, i: int) -> Any:
     arrays = {
         "state": filled((width,), salt=i),
         "action": filled((8,), "float32", i),
@@ -45,13 +45,13 @@ def _record(width: int, host: str, i: int) -> Any:
         "items": filled((20,), "int64", i),
     }
     scalars = {"reward": i / 7, "step": i, "done": i % 5 == 0}
-    return {name: in_host(host, array) for name, array in arrays.items()} | scalars
+    return {name: in_backend(backend, array) for name, array in arrays.items()} | scalars
 
 
-def _tokens(longest: int, host: str, i: int) -> Any:
+def _tokens(longest: int, backend: str, i: int) -> Any:
     length = Random(i).randint(longest // 8, longest)
     arrays = {"ids": filled((length,), "int64", i), "weights": filled((length,), salt=i)}
-    return {name: in_host(host, array) for name, array in arrays.items()} | {"label": i % 2}
+    return {name: in_backend(backend, array) for name, array in arrays.items()} | {"label": i % 2}
 
 
 def _torch_padded(samples: list[dict[str, Any]]) -> dict[str, Any]:
@@ -104,13 +104,13 @@ def cases(settings: Settings) -> Iterator[Case]:
     for work in _works(settings) if torch else ():
         repeats = work.batches // DISTINCT_BATCHES // (5 if settings.quick else 1)
         numbers = range(DISTINCT_BATCHES * work.batch_size)
-        data = {host: [work.sample(host, i) for i in numbers] * repeats for host in HOSTS}
+        data = {backend: [work.sample(backend, i) for i in numbers] * repeats for backend in BACKENDS}
         peer = _torch_padded if work.group == "tokens" else torch.utils.data.default_collate
         nbytes = sum(getattr(part, "nbytes", 8) for sample in data["numpy"] for part in _fields(sample))
         for workers in (0, 1, 2):
-            epochs = {host: partial(_epoch, data[host], work, workers) for host in HOSTS}
+            epochs = {backend: partial(_epoch, data[backend], work, workers) for backend in BACKENDS}
             contests = [
-                Contest(host, partial(epoch, work.ours), {"torch": partial(epoch, peer)})
-                for host, epoch in epochs.items()
+                Contest(backend, partial(epoch, work.ours), {"torch": partial(epoch, peer)})
+                for backend, epoch in epochs.items()
             ]
             yield Case(work.group, f"{work.name}, {workers} workers", nbytes, contests)

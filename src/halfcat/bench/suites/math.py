@@ -1,4 +1,4 @@
-"""``hc.math`` against each host's own half arithmetic, and against NumKong where it is installed."""
+"""``hc.math`` against each backend's own half arithmetic, and against NumKong where it is installed."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 import halfcat as hc
-from halfcat.bench.inputs import HOSTS, dtype_in, in_host, same_bits, torch
+from halfcat.bench.inputs import BACKENDS, dtype_in, in_backend, same_bits, torch
 from halfcat.bench.measure import WORST_CASE, Call, Case, Contest, Settings, Target
 from halfcat.math.on_numpy import NUMPY_NAMES
 
 TARGETS = (
-    Target("NumPy inputs against NumPy", 20, lambda row: row.host == "numpy"),
-    Target("NumPy inputs against NumKong", 2, lambda row: row.host == "numkong"),
-    Target("torch inputs against torch", 2, lambda row: row.host == "torch"),
+    Target("NumPy inputs against NumPy", 20, lambda row: row.backend == "numpy"),
+    Target("NumPy inputs against NumKong", 2, lambda row: row.backend == "numkong"),
+    Target("torch inputs against torch", 2, lambda row: row.backend == "torch"),
     WORST_CASE,
 )
 SIZES, QUICK_SIZES = (2**12, 2**16, 2**20, 2**23, 2**26), (2**12, 2**20)
 FLOAT16_MAX = 65504
-#: Elements whose values are drawn afresh. Larger inputs repeat them.
+#: DtypeTable whose values are drawn afresh. Larger inputs repeat them.
 _DRAWN = 1_000_003
 
 # A case is a function of hc.math and its arguments, where a string names one of `_operands`.
@@ -128,27 +128,29 @@ def _widened(value: Any) -> Any:
     return value.astype(np.float64) if isinstance(value, np.ndarray) else value.double()
 
 
-def _host_call(host: str, name: str, *args: Any, **keywords: Any) -> Call:
-    if host == "numpy":
+def _backend_call(backend: str, name: str, *args: Any, **keywords: Any) -> Call:
+    if backend == "numpy":
         return _numpy_call(name, *args, **keywords)
     return partial(torch.Tensor.to if name == "astype" else getattr(torch, name), *args, **keywords)
 
 
-def contest(host: str, name: str, *args: Any, **keywords: Any) -> Contest:
-    """A function of ``hc.math`` against the host's. The hosts' half sums stall, so wide ones judge those."""
+def contest(backend: str, name: str, *args: Any, **keywords: Any) -> Contest:
+    """A function of ``hc.math`` against the library's. Its half sums stall, so wide ones judge those."""
     ours, agree = partial(getattr(hc.math, name), *args, **keywords), close
     if name in ("sum", "mean", "dot", "index_add", "scatter_add"):
-        wide = _as_array(_host_call(host, name, *map(_widened, args))())
+        wide = _as_array(_backend_call(backend, name, *map(_widened, args))())
         agree = partial(lambda wide, ours, theirs: close(ours, wide), wide)
-    return Contest(host, ours, {host: _host_call(host, name, *args, **keywords)}, agree)
+    return Contest(backend, ours, {backend: _backend_call(backend, name, *args, **keywords)}, agree)
 
 
 def _contests(name: str, spec: list[Any], operands: dict[str, Any], dtype: str) -> Iterator[Contest]:
-    for host in HOSTS:
-        named = {"float32": dtype_in(host, "float32"), "half": dtype_in(host, dtype)}
-        args = [in_host(host, operands[key]) if key in operands else named.get(key, key) for key in spec]
-        yield (usual := contest(host, name, *args))
-        if host == "numpy" and (kong := _numkong_call(name, *args)):
+    for backend in BACKENDS:
+        named = {"float32": dtype_in(backend, "float32"), "half": dtype_in(backend, dtype)}
+        args = [
+            in_backend(backend, operands[key]) if key in operands else named.get(key, key) for key in spec
+        ]
+        yield (usual := contest(backend, name, *args))
+        if backend == "numpy" and (kong := _numkong_call(name, *args)):
             yield Contest("numkong", usual.ours, {"numkong": kong}, usual.agree)
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from halfcat.bench.inputs import HOSTS, filled, in_host, torch
+from halfcat.bench.inputs import BACKENDS, filled, in_backend, torch
 from halfcat.bench.measure import Case, Contest, Settings, Target
 from halfcat.padding import pad_stack
 
 TARGETS = (
-    Target("torch inputs against pad_sequence", 2.5, lambda row: row.host == "torch"),
-    Target("NumPy inputs against a loop", 1, lambda row: row.host == "numpy"),
+    Target("torch inputs against pad_sequence", 2.5, lambda row: row.backend == "torch"),
+    Target("NumPy inputs against a loop", 1, lambda row: row.backend == "numpy"),
     Target("worst case", 0.9, combine=min),
 )
 # Name, count, longest length, the other sizes, dtype.
@@ -34,11 +34,11 @@ def _loop(arrays: list[np.ndarray]) -> np.ndarray:
     return result
 
 
-def _contest(host: str, inputs: list[Any]) -> Contest:
-    if host == "numpy":
-        return Contest(host, partial(pad_stack, inputs), {"numpy loop": partial(_loop, inputs)})
+def _contest(backend: str, inputs: list[Any]) -> Contest:
+    if backend == "numpy":
+        return Contest(backend, partial(pad_stack, inputs), {"numpy loop": partial(_loop, inputs)})
     peer = partial(torch.nn.utils.rnn.pad_sequence, inputs, batch_first=True)
-    return Contest(host, partial(pad_stack, inputs), {"pad_sequence": peer})
+    return Contest(backend, partial(pad_stack, inputs), {"pad_sequence": peer})
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -48,7 +48,9 @@ def cases(settings: Settings) -> Iterator[Case]:
             count, longest = (round(size * 2 ** draw.uniform(-1.5, 1)) for size in (count, longest))
         lengths = [longest, *(draw.randint(longest // 8, longest) for _ in range(count - 1))]
         arrays = [filled((length, *rest), dtype, salt) for salt, length in enumerate(lengths)]
-        contests = [_contest(host, [in_host(host, array) for array in arrays]) for host in HOSTS]
+        contests = [
+            _contest(backend, [in_backend(backend, array) for array in arrays]) for backend in BACKENDS
+        ]
         yield Case(
             "padding", f"{name}: {count} of up to {arrays[0].shape}", count * arrays[0].nbytes, contests
         )

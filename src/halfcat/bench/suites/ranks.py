@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import halfcat as hc
-from halfcat.bench.inputs import filled, in_host, torch
+from halfcat.bench.inputs import filled, in_backend, torch
 from halfcat.bench.measure import Case, Contest, Settings, Target, wall_clock
 
 RANKS = 3
@@ -84,7 +84,7 @@ def _ours(x: Any, work: Work) -> Any:
 def _input(work: Work, rank: int) -> Any:
     size = sum(work.sizes) if work.scatter else work.sizes[rank]
     shape = (work.width, size) if work.dim else (size, work.width)
-    return in_host("torch", filled(shape, salt=rank)) if size else torch.empty(shape, dtype=torch.float16)
+    return in_backend("torch", filled(shape, salt=rank)) if size else torch.empty(shape, dtype=torch.float16)
 
 
 def _serve(rank: int, store: str, orders: Connection) -> None:

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from halfcat.bench.inputs import HOSTS, filled
+from halfcat.bench.inputs import BACKENDS, filled
 from halfcat.bench.measure import Case, Settings, Target
 from halfcat.bench.suites.joins import case_of, contest, hosted
 from halfcat.bench.workloads import Work
 
 TARGETS = (
     Target(
-        "most µs over the host",
+        "most µs over the backend",
         0.5,
         value=lambda row: 1e6 * (row.ours - min(row.peers.values())),
         combine=max,
@@ -26,4 +26,4 @@ def cases(settings: Settings) -> Iterator[Case]:
         (2, (16,), 0, True),
     ):
         work = Work("stack" if stack else "cat", [filled(shape, salt=i) for i in range(count)], dim, stack)
-        yield case_of("tiny", work, [contest(host, work, hosted(host, work)) for host in HOSTS])
+        yield case_of("tiny", work, [contest(backend, work, hosted(backend, work)) for backend in BACKENDS])

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterator
 
-from halfcat.bench.inputs import HOSTS
+from halfcat.bench.inputs import BACKENDS
 from halfcat.bench.measure import WORST_CASE, Case, Settings, Target
 from halfcat.bench.suites.sweep import batches, copies, math, sparse
 from halfcat.bench.suites.sweep.draws import Draw
@@ -25,12 +25,12 @@ SECONDS = 0.1
 
 
 def _family_target(family: str) -> Target:
-    return Target(f"{family} against the host", 1, lambda row: row.group == family)
+    return Target(f"{family} against the backend", 1, lambda row: row.group == family)
 
 
 TARGETS = (
     *map(_family_target, FAMILIES),
-    Target("all against the host", 1),
+    Target("all against the backend", 1),
     Target(
         "cases above 20 µs that are under 0.9", 0, WORST_CASE.select, lambda row: row.ratio < 0.9, sum, True
     ),
@@ -50,6 +50,6 @@ def cases(settings: Settings) -> Iterator[Case]:
     for peers_complaint in ("The given NumPy array is not writable", "overflow encountered"):
         warnings.filterwarnings("ignore", peers_complaint)
     for family, (_, share) in FAMILIES.items():
-        if "torch" in HOSTS or family not in ("collate", "sparse"):
+        if "torch" in BACKENDS or family not in ("collate", "sparse"):
             for number in range(round(share * (QUICK_CASES if settings.quick else CASES) / 100)):
                 yield case(family, number, settings)

@@ -41,10 +41,10 @@ def padded(draw: Draw) -> Case:
     ragged, fill, side = draw.choice([1, 1, 4]), draw.choice([0, 1]), draw.choice(["right", "right", "left"])
     arrays, name = _samples(draw, draw.choice(DTYPES), ragged)
     peers: dict[str, Call] = {"a loop": partial(_assigned, draw.library, arrays, fill, side == "left")}
-    if draw.host == "torch" and (ragged == 1 or arrays[0].ndim == 1):
+    if draw.backend == "torch" and (ragged == 1 or arrays[0].ndim == 1):
         peers["pad_sequence"] = partial(torch.nn.utils.rnn.pad_sequence, arrays, True, fill, side)
     ours = partial(hc.pad_stack, arrays, fill=fill, side=side)  # type: ignore[arg-type]
-    return draw.case(f"{side}, {ragged} ragged: {name}", Contest(draw.host, ours, peers))
+    return draw.case(f"{side}, {ragged} ragged: {name}", Contest(draw.backend, ours, peers))
 
 
 def collated(draw: Draw) -> Case:
@@ -67,7 +67,9 @@ def collated(draw: Draw) -> Case:
     def agree(*batches: Any) -> bool:
         return same_bits(*([*batch.values()] if manner == "dicts" else batch for batch in batches))
 
-    return draw.case(f"{manner}: {name}", Contest(draw.host, partial(ours, samples), {"torch": peer}, agree))
+    return draw.case(
+        f"{manner}: {name}", Contest(draw.backend, partial(ours, samples), {"torch": peer}, agree)
+    )
 
 
 def appended(draw: Draw) -> Case:
@@ -79,6 +81,6 @@ def appended(draw: Draw) -> Case:
     extents = draw.extents(steps, shape[dim])
     inputs = [draw.filled(with_size(shape, dim, size), layout, dtype, i) for i, size in enumerate(extents)]
     run = growth.Run("", steps, tuple(shape), dim, draw.choice([None, None, sum(extents) // 4]))
-    peer = partial(growth.repeated, joins.host_join(draw.host, False), inputs, run)
+    peer = partial(growth.repeated, joins.backend_join(draw.backend, False), inputs, run)
     name = f"{steps} of {tuple(shape)} {layout.name} {dtype} on {dim}, window {run.window}"
-    return draw.case(name, Contest(draw.host, partial(growth.buffered, inputs, run), {draw.host: peer}))
+    return draw.case(name, Contest(draw.backend, partial(growth.buffered, inputs, run), {draw.backend: peer}))

@@ -27,18 +27,22 @@ def _scales(draw: Draw, count: int) -> list[float]:
 
 
 def _join_contest(draw: Draw, manner: str, work: Work) -> Contest:
-    host, inputs, dim = draw.host, work.inputs, work.dim
-    contest, theirs = joins.contest(host, work, inputs), joins.host_join(host, work.stack)
+    backend, inputs, dim = draw.backend, work.inputs, work.dim
+    contest, theirs = joins.contest(backend, work, inputs), joins.backend_join(backend, work.stack)
     if manner == "out":
         shape, dtype = theirs(inputs, dim).shape, str(inputs[0].dtype).removeprefix("torch.")
         layout = draw.layout(len(shape), writable=True)
         ours, out = (draw.filled(shape, layout, dtype, salt) for salt in (1, 2))
-        return Contest(host, partial(contest.ours, out=ours), {host: partial(theirs, inputs, dim, out=out)})
+        return Contest(
+            backend, partial(contest.ours, out=ours), {backend: partial(theirs, inputs, dim, out=out)}
+        )
     if manner == "flat":
         flat = (
-            partial(theirs, inputs, None) if host == "numpy" else lambda: theirs([x.ravel() for x in inputs])
+            partial(theirs, inputs, None)
+            if backend == "numpy"
+            else lambda: theirs([x.ravel() for x in inputs])
         )
-        return Contest(host, partial(hc.cat, inputs, None), {host: flat})
+        return Contest(backend, partial(hc.cat, inputs, None), {backend: flat})
     if manner == "gradient":
         return gradients.with_backward(contest, [x.requires_grad_() for x in inputs])
     if manner == "consume":
@@ -46,8 +50,8 @@ def _join_contest(draw: Draw, manner: str, work: Work) -> Contest:
     elif manner == "caffe2":
         contest.ours = lambda: hc.caffe2.concat(inputs, axis=dim, add_axis=work.stack)[0]
         # The operator also returns each input's extent.
-        sizes = partial(np.array if host == "numpy" else torch.tensor, dtype=dtype_in(host, "int32"))
-        contest.peers[host] = lambda: (
+        sizes = partial(np.array if backend == "numpy" else torch.tensor, dtype=dtype_in(backend, "int32"))
+        contest.peers[backend] = lambda: (
             theirs(inputs, dim),
             sizes([1 if work.stack else x.shape[dim] for x in inputs]),
         )[0]
@@ -61,7 +65,7 @@ def join(draw: Draw) -> Case:
     elif manner == "promoted":
         dtypes = [*draw.choice(_CASTS)]
     elif manner == "gradient":
-        manner, dtypes = ("gradient" if draw.host == "torch" else "plain"), ["float16"]
+        manner, dtypes = ("gradient" if draw.backend == "torch" else "plain"), ["float16"]
     stack, rank = draw.chance(0.4) and manner not in ("flat", "consume"), draw.randint(1, 5)
     elements = draw.nbytes // dtype_in("numpy", dtypes[0]).itemsize
     count, dim = draw.count(elements), draw.randrange(rank + stack)
@@ -91,7 +95,7 @@ def _into(draw: Draw, contest: Contest, x: Any, dim: int, sizes: list[int] | Non
     views = cuts.numpy_views(x, dim, sizes)
 
     def filled() -> Any:
-        if draw.host == "numpy":
+        if draw.backend == "numpy":
             for out, view in zip(outs, views(), strict=True):
                 out[...] = view
         elif sizes is None:
@@ -100,7 +104,7 @@ def _into(draw: Draw, contest: Contest, x: Any, dim: int, sizes: list[int] | Non
             torch.split_with_sizes_copy(x, sizes, dim, out=outs)
         return outs
 
-    return Contest(draw.host, partial(contest.ours, out=ours), {draw.host: filled})
+    return Contest(draw.backend, partial(contest.ours, out=ours), {draw.backend: filled})
 
 
 def cut(draw: Draw) -> Case:
@@ -116,7 +120,7 @@ def cut(draw: Draw) -> Case:
     for scale in _scales(draw, count) if len(shape) > 1 else [1]:
         free = (dim + 1) % len(shape)
         x = draw.filled(with_size(shape, free, math.ceil(shape[free] * scale)), layout, dtype)
-        contest = cuts.contest(draw.host, x, dim, sizes)
+        contest = cuts.contest(draw.backend, x, dim, sizes)
         contest.ours = {
             "chunk": partial(hc.chunk, x, count, dim),
             "caffe2": partial(hc.caffe2.split, x, split=sizes, axis=dim),

@@ -1,4 +1,4 @@
-"""Draws hosts, sizes, shapes and memory layouts, and makes arrays of them."""
+"""Draws backends, sizes, shapes and memory layouts, and makes arrays of them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from halfcat.bench.inputs import HOSTS, filled, in_host, torch
+from halfcat.bench.inputs import BACKENDS, filled, in_backend, torch
 from halfcat.bench.measure import Call, Case, Contest, wall_clock
 from halfcat.bench.workloads import KB, MB
-from halfcat.plan.shapes import Shape
+from halfcat.core.shapes import Shape
 
 #: Ranges of bytes, and how many cases in a hundred lie in each.
 SIZES = {(100, 16 * KB): 8, (16 * KB, 32 * MB): 85, (32 * MB, 256 * MB): 6.5, (256 * MB, 2048 * MB): 0.5}
@@ -29,12 +29,12 @@ class Layout(NamedTuple):
 
 
 class Draw(Random):
-    """The choices of one case, which has one host and about ``nbytes`` of input."""
+    """The choices of one case, which has one backend and about ``nbytes`` of input."""
 
     def __init__(self, seed: str, *, quick: bool) -> None:
         super().__init__(seed)
-        self.host = self.choice(HOSTS)
-        self.library = torch if self.host == "torch" else np
+        self.backend = self.choice(BACKENDS)
+        self.library = torch if self.backend == "torch" else np
         low, high = self.choices(list(SIZES), list(SIZES.values()))[0]
         self.nbytes = self.between(*((min(low, 16 * KB), min(high, QUICK_BYTES)) if quick else (low, high)))
         self.rng = np.random.default_rng(self.getrandbits(64))
@@ -69,7 +69,7 @@ class Draw(Random):
 
     def layout(self, rank: int, *, writable: bool = False) -> Layout:
         name = self.choice(_LAYOUTS)
-        impossible = (name == "reversed" and self.host == "torch") or (name == "broadcast" and writable)
+        impossible = (name == "reversed" and self.backend == "torch") or (name == "broadcast" and writable)
         if impossible or (name == "permuted" and rank == 1) or (name == "stepped" and self.nbytes > 256 * MB):
             name = "contiguous"
         return Layout(name, self.sample(range(rank), rank), self.choice([2, 2, 3, 4, 7]))
@@ -77,10 +77,10 @@ class Draw(Random):
     def array(self, shape: Sequence[int], layout: Layout, values: Callable[[Shape], np.ndarray]) -> Any:
         name, order, step = layout
         if name == "permuted":
-            stored = in_host(self.host, values(tuple(shape[d] for d in order)))
+            stored = in_backend(self.backend, values(tuple(shape[d] for d in order)))
             return self.library.moveaxis(stored, tuple(range(len(order))), tuple(order))
         if name == "unaligned":
-            return in_host(self.host, values((math.prod(shape) + 1,)))[1:].reshape(shape)
+            return in_backend(self.backend, values((math.prod(shape) + 1,)))[1:].reshape(shape)
         axis, size = order[0], shape[order[0]]
         room, part = {
             "sliced": (size + 3, slice(1, size + 1)),
@@ -88,7 +88,7 @@ class Draw(Random):
             "reversed": (size, slice(None, None, -1)),
             "broadcast": (1, None),
         }.get(name, (size, None))
-        stored = in_host(self.host, values((*shape[:axis], room, *shape[axis + 1 :])))
+        stored = in_backend(self.backend, values((*shape[:axis], room, *shape[axis + 1 :])))
         if name == "broadcast":
             return self.library.broadcast_to(stored, shape)
         return stored if part is None else stored[(*[slice(None)] * axis, part)]
@@ -101,7 +101,7 @@ class Draw(Random):
         if len(contests) == 1:
             return Case("", name, self.nbytes, [*contests])
         peers = {key: _in_turn([each.peers[key] for each in contests]) for key in contests[0].peers}
-        contest = Contest(self.host, _in_turn([each.ours for each in contests]), peers, contests[0].agree)
+        contest = Contest(self.backend, _in_turn([each.ours for each in contests]), peers, contests[0].agree)
         return Case(
             "",
             f"{name}, changing sizes",

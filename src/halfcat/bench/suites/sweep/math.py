@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from halfcat.bench.inputs import dtype_in, in_host
+from halfcat.bench.inputs import dtype_in, in_backend
 from halfcat.bench.measure import Case
 from halfcat.bench.suites.math import contest
 from halfcat.bench.suites.sweep.draws import Draw, with_size
 from halfcat.bench.workloads import MB
-from halfcat.plan.shapes import Shape
+from halfcat.core.shapes import Shape
 
 _BINARY = ("add", "sub", "mul", "div", "fmod", "remainder", "eq", "ne", "lt", "le", "gt", "ge")
 _INDEXING = ("index_select", "index_add", "index_fill", "gather", "scatter", "scatter_add", "put", "nonzero")
@@ -38,11 +38,11 @@ class _Operands:
         return self.draw.array(shape, layout, partial(self.values, dtype or self.dtype, share))
 
     def index(self, shape: Sequence[int], size: int) -> Any:
-        return in_host(self.draw.host, self.draw.rng.integers(0, size, shape))
+        return in_backend(self.draw.backend, self.draw.rng.integers(0, size, shape))
 
     def case(self, name: str, detail: str, *args: Any, **keywords: Any) -> Case:
         described = f"{name}{detail}: {tuple(args[0].shape)} {', '.join(self.layouts)} {self.dtype}"
-        return self.draw.case(described, contest(self.draw.host, name, *args, **keywords))
+        return self.draw.case(described, contest(self.draw.backend, name, *args, **keywords))
 
 
 def elementwise(draw: Draw) -> Case:
@@ -50,7 +50,7 @@ def elementwise(draw: Draw) -> Case:
     shape = draw.shape(draw.nbytes // 2, draw.randint(1, 4))
     if name == "astype":
         source, target = draw.sample([make.dtype, "float32"], 2)
-        return make.case(name, f" to {target}", make.array(shape, source), dtype_in(draw.host, target))
+        return make.case(name, f" to {target}", make.array(shape, source), dtype_in(draw.backend, target))
     x, kind = make.array(shape), draw.choice(["array", "array", "broadcast", "number"])
     if name == "clamp":
         return make.case(name, "", x, -0.5, 1.25)
@@ -82,7 +82,7 @@ def indexing(draw: Draw) -> Case:
     x, size = make.array(shape), math.prod(shape) if name == "put" else shape[dim]
     count = max(round(size * 2 ** draw.uniform(-5, 1)), 1)
     if name == "put":  # distinct places, since torch does not say which of several values wins
-        index, adds = in_host(draw.host, draw.rng.permutation(size)[:count]), draw.chance(0.5)
+        index, adds = in_backend(draw.backend, draw.rng.permutation(size)[:count]), draw.chance(0.5)
         return make.case(name, f" of {len(index)}, adding {adds}", x, index, make.array([len(index)]), adds)
     moved = with_size(shape, dim, count)
     index = make.index([count] if name.startswith("index") else moved, size)

@@ -13,7 +13,7 @@ _NAMES = ("coalesce", "add", "add to dense", "mul", "mul by a number", "sum", "i
 
 
 def operation(draw: Draw) -> Case:
-    draw.host, draw.nbytes = "torch", min(draw.nbytes, 16 * MB)
+    draw.backend, draw.nbytes = "torch", min(draw.nbytes, 16 * MB)
     name, rank, width = draw.choice(_NAMES), draw.randint(1, 3), draw.choice([1, draw.between(2, 512)])
     count, coalesced = max(draw.nbytes // (2 * width + 8 * rank), 2), name != "coalesce" and draw.chance(0.5)
     a, b = (drawn(draw.rng, count, rank, width, draw.choice([2, 2, 20])) for _ in range(2))

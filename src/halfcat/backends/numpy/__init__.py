@@ -1,0 +1,1 @@
+"""NumPy as a backend: the Python half in ``backend``, the compiled half in ``native``."""

@@ -1,0 +1,131 @@
+"""Compiled: reads and makes NumPy arrays through NumPy 2's C structs and API."""
+
+import sys
+from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8
+from typing import Any
+
+from halfcat.backends.dtypes import NUMBERS, DtypeTable
+from halfcat.backends.entries import entries
+from halfcat.core.build import as_layout, new_axes
+from halfcat.core.status import CUT, OK, UNSUPPORTED, UNSUPPORTED_DTYPE, UNSUPPORTED_OUT
+from halfcat.core.table import NUMBER_SHIFT, WIDTH_MASK, Table, View, words
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import pointer_to
+from halfcat.jit.system import PyObject, decref, extern, prefetch, symbol
+from halfcat.runtime.threads import the_team
+
+SWAPPED = ord(">" if sys.byteorder == "little" else "<")
+WRITEABLE = 0x400
+
+
+class Descr(Structure):
+    _fields_ = (
+        ("header", PyObject),
+        *words("scalar_type"),
+        *((name, c_uint8) for name in ("kind", "char", "byte_order", "unused")),
+        ("number", c_int32),
+        *words("flags", "width", "alignment", "metadata"),
+    )
+
+
+class Array(Structure):
+    _fields_ = (
+        ("header", PyObject),
+        *words("data"),
+        ("rank", c_int32),
+        ("sizes", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        *words("base"),
+        ("descr", POINTER(Descr)),
+        ("flags", c_int32),
+    )
+
+
+as_array, the_dtypes = pointer_to(Array), symbol("halfcat_numpy_elements", DtypeTable)
+ndarray, memmap = symbol("halfcat_numpy_ndarray"), symbol("halfcat_numpy_memmap")
+handler, cast_name = symbol("halfcat_numpy_handler"), symbol("halfcat_numpy_cast_name")
+descr_of, new_array = extern("halfcat_PyArray_DescrFromType"), extern("halfcat_PyArray_NewFromDescr")
+set_handler = extern("halfcat_PyDataMem_SetHandler")
+give_errors = extern("halfcat_PyUFunc_GiveFloatingpointErrors", 32)
+
+
+@compiled
+def blocked() -> int:
+    return OK
+
+
+@compiled
+def describe(address: int, view: View, mode: int) -> int:
+    array = as_array(address)
+    if array.header.type != ndarray() and array.header.type != memmap():
+        return UNSUPPORTED
+    descr = array.descr
+    if not 0 <= descr.number < NUMBERS or descr.byte_order == SWAPPED or descr.metadata:
+        return UNSUPPORTED_DTYPE
+    view.dtype_code = the_dtypes().by_number[descr.number]
+    view.address, view.rank, view.sizes, view.strides = array.data, array.rank, array.sizes, array.strides
+    view.unit, view.order, the_team().for_torch = 1, 0, 0
+    if mode & CUT and not array.flags & WRITEABLE:
+        return UNSUPPORTED_OUT
+    return OK if view.dtype_code else UNSUPPORTED_DTYPE
+
+
+@compiled
+def prefetch_metadata(near: int, far: int) -> None:
+    prefetch(far)
+    prefetch(far + 64)
+    if as_array(near).header.type == ndarray():
+        prefetch(as_array(near).sizes)
+
+
+@compiled
+def arrange(table: Table, stack: int, order: Any) -> None:
+    """NumPy's rule: an axis moves outside another only if every input that has both runs that way."""
+    for d in range(table.rank):
+        place = d
+        for k in range(d - 1, -1, -1):
+            outside = inside = False
+            at = table.layouts
+            while at < table.layouts_end and not inside:
+                mine, other = as_layout(at).dims[d], as_layout(at).dims[order[k]]
+                if mine.size != 1 and other.size != 1:
+                    inside = abs(mine.stride) <= abs(other.stride)
+                    outside = True
+                at += table.layout_bytes
+            if inside:
+                break
+            if outside:
+                place = k
+        for k in range(d, place, -1):
+            order[k] = order[k - 1]
+        order[place] = d
+
+
+@compiled
+def create(dtype_code: int, rank: int, sizes: Any, strides: Any, pooled_bytes: int) -> int:
+    steps = new_axes()
+    for d in range(rank):
+        steps[d] = strides[d] * (dtype_code & WIDTH_MASK)
+    previous = set_handler(handler()) if pooled_bytes else 0
+    if pooled_bytes and previous == 0:
+        return 0
+    array = new_array(ndarray(), descr_of(dtype_code >> NUMBER_SHIFT), rank, sizes, steps, 0, 0, 0)
+    if previous:
+        decref(set_handler(previous))
+        decref(previous)
+    return array
+
+
+@compiled
+def finish(written: int, flags: int) -> int:
+    """Warn of overflow in a cast, or raise, as ``np.errstate`` says."""
+    return give_errors(cast_name(), flags) if flags else 0
+
+
+def natives() -> tuple[Any, ...]:
+    """The five functions that ``entries`` asks of a backend."""
+    return blocked, describe, arrange, create, finish
+
+
+def numpy_unit(padded: bool) -> list[Any]:
+    return entries("numpy", natives(), prefetch_metadata, padded)

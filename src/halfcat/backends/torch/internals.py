@@ -1,0 +1,140 @@
+"""All that halfcat knows of torch's private memory layout, found and proved at first use.
+
+Tensors are made through torch's stable C shim. The shim cannot say whether a tensor is lazily negated,
+conjugated or otherwise special, nor give a resizable storage memory of ours, and reading a tensor through
+it takes several times as long as copying a small one. Those jobs need the offsets here. Where they cannot be
+proved against the public accessors, torch does all the work.
+"""
+
+import ctypes
+from typing import NamedTuple
+
+import torch
+
+#: Where a Python tensor holds its ``at::Tensor``, whose address is the shim's handle.
+HANDLE_OFFSET = object.__basicsize__
+# How many words of each struct are searched. Neither struct is shorter in any release.
+_TENSOR_WORDS, _STORAGE_WORDS = 24, 8
+
+INLINE_RANK = 5
+
+#: The functions that compiled code calls, under the names that it knows them by.
+FUNCTIONS = {
+    "device_index": "aoti_torch_get_device_index",
+    "const_data": "torch_get_const_data_ptr",
+    "mutable_data": "torch_get_mutable_data_ptr",
+    "grad_enabled": "aoti_torch_grad_mode_is_enabled",
+    "empty_strided": "aoti_torch_empty_strided",
+    "reinterpret": "aoti_torch__reinterpret_tensor",
+    "narrow": "aoti_torch_aten_narrow",
+    "delete": "aoti_torch_delete_tensor_object",
+    "parallel_for": "torch_parallel_for",
+    # The two C++ functions that every torch extension links against.
+    "requires_grad": "_ZNK3c1010TensorImpl13requires_gradEv",
+    "wrap": "_Z16THPVariable_WrapRKN2at10TensorBaseE",
+}
+
+
+class Offsets(NamedTuple):
+    """Positions count words. The key sets are those of plain CPU tensors."""
+
+    key_set: int  # in a TensorImpl
+    storage: int
+    rank: int  # the sizes follow, and then the strides; or, above INLINE_RANK, the address of both
+    offset: int
+    dtype: int  # in the word's first two bytes
+    data: int  # in a StorageImpl
+    deleter: int
+    context: int
+    nbytes: int
+    normal_keys: int
+    inference_keys: int
+    cuda_key: int  # the bit that CUDA tensors have and CPU tensors lack
+
+
+def library() -> ctypes.CDLL:
+    return ctypes.CDLL(torch._C.__file__)
+
+
+def _words(address: int, count: int) -> list[int]:
+    return list((ctypes.c_uint64 * count).from_address(address))
+
+
+def _keys(tensor: torch.Tensor) -> int:
+    return torch._C._dispatch_keys(tensor).raw_repr()
+
+
+def _backend_keys(device_type: str) -> int:
+    """The keys that tell where a dense tensor lies."""
+    name = device_type.upper()
+    dense, autocast = (getattr(torch._C.DispatchKey, prefix + name) for prefix in ("", "Autocast"))
+    return torch._C.DispatchKeySet(dense).raw_repr() | torch._C.DispatchKeySet(autocast).raw_repr()
+
+
+def on_device(offsets: Offsets, device_type: str) -> Offsets:
+    """The layout with the key sets of plain tensors of another device type."""
+    change = _backend_keys("cpu") ^ _backend_keys(device_type)
+    return offsets._replace(
+        normal_keys=offsets.normal_keys ^ change, inference_keys=offsets.inference_keys ^ change
+    )
+
+
+def _search(tensor: torch.Tensor, inference: torch.Tensor) -> Offsets:
+    """The tensor's rank, offset and number of elements must occur nowhere else in its struct."""
+    storage = tensor.untyped_storage()
+    if _words(id(tensor) + HANDLE_OFFSET, 1) != [tensor._cdata]:
+        raise ValueError("a Python tensor does not start with its TensorImpl")
+    fields = _words(tensor._cdata, _TENSOR_WORDS)
+    rank, dtype = fields.index(tensor.ndim), fields.index(tensor.numel()) + 1
+    geometry = [fields[rank + 1 + start + d] for start in (0, INLINE_RANK) for d in range(tensor.ndim)]
+    number = library()[f"aoti_torch_dtype_{str(tensor.dtype).removeprefix('torch.')}"]()
+    if geometry != [*tensor.shape, *tensor.stride()] or fields[dtype] & 0xFFFF != number:
+        raise ValueError("a tensor's sizes, strides or dtype are not where they used to be")
+    owned = _words(storage._cdata, _STORAGE_WORDS)
+    # The data's address, then a unique_ptr: the same address and a deleter, in the C++ library's order.
+    data = owned.index(storage.data_ptr())
+    context = owned.index(storage.data_ptr(), data + 1, data + 3)
+    deleter = 2 * data + 3 - context
+    in_tensor = (
+        fields.index(_keys(tensor)),
+        fields.index(storage._cdata),
+        rank,
+        fields.index(int(tensor.storage_offset())),
+    )
+    cuda = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA).raw_repr() & ~_keys(tensor)
+    in_storage = data, deleter, context, owned.index(storage.nbytes())
+    return Offsets(*in_tensor, dtype, *in_storage, _keys(tensor), _keys(inference), cuda)
+
+
+def _holds_high_rank(offsets: Offsets, tensor: torch.Tensor) -> bool:
+    """The word that should be the address of the sizes is followed only if the shim gives the same."""
+    rank, address = _words(tensor._cdata, _TENSOR_WORDS)[offsets.rank : offsets.rank + 2]
+    sizes = ctypes.c_uint64()
+    library().aoti_torch_get_sizes(ctypes.c_void_p(id(tensor) + HANDLE_OFFSET), ctypes.byref(sizes))
+    return address == sizes.value and _words(address, 2 * rank) == [*tensor.shape, *tensor.stride()]
+
+
+def discover() -> Offsets | None:
+    """The layout, if two different tensors agree on it and a negated view is told from a plain one.
+
+    No torch mode may be active.
+    """
+    try:
+        for name in FUNCTIONS.values():
+            getattr(library(), name)
+        with torch.inference_mode():
+            inference = torch.empty(1)
+        with torch.inference_mode(False):
+            first = torch.empty(1237, dtype=torch.int8).as_strided((7, 9, 11), (101, 13, 1), 77)
+            second = torch.empty(3505, dtype=torch.float16).as_strided(
+                (7, 2, 9, 3, 6), (1, 8, 17, 0, 400), 91
+            )
+            high = torch.empty(*range(1, INLINE_RANK + 2))
+            negated = torch.zeros(1, dtype=torch.complex64).conj().imag
+        offsets = _search(first, inference)
+        seen = _words(negated._cdata, _TENSOR_WORDS)[offsets.key_set]
+        proved = offsets == _search(second, inference) and seen == _keys(negated) != offsets.normal_keys
+        proved = proved and _holds_high_rank(offsets, high)
+    except (AttributeError, IndexError, OSError, ValueError):
+        return None
+    return offsets if proved else None

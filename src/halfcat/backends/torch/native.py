@@ -1,0 +1,214 @@
+"""Compiled: reads and makes torch CPU tensors."""
+
+from typing import Any
+
+from halfcat.backends.dtypes import NUMBERS, DtypeTable
+from halfcat.backends.entries import entries
+from halfcat.backends.torch.internals import HANDLE_OFFSET, INLINE_RANK, Offsets
+from halfcat.core.status import (
+    CUT,
+    DETACHED,
+    FAILED,
+    MODE_ACTIVE,
+    OK,
+    ON_DEVICE,
+    REQUIRES_GRAD,
+    UNSUPPORTED,
+    UNSUPPORTED_DTYPE,
+    UNSUPPORTED_OUT,
+)
+from halfcat.core.table import NUMBER_SHIFT, WIDTH_MASK, Table, View
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import address_of, words_at
+from halfcat.jit.system import (
+    PyTuple,
+    as_object,
+    call_with,
+    call_with_nothing,
+    decref,
+    dict_item,
+    extern,
+    imax,
+    is_true,
+    new_word,
+    prefetch,
+    symbol,
+    unbox,
+)
+from halfcat.runtime.threads import the_team
+
+CPU, NO_INDEX = 0, -1
+CHANNELS_LAST = 1
+
+
+def shim(name: str, result_bits: int = 32) -> Any:
+    return extern(f"halfcat_torch_{name}", result_bits)
+
+
+mutable_data = shim("mutable_data")
+empty_strided, reinterpret, delete = shim("empty_strided"), shim("reinterpret"), shim("delete")
+narrow = shim("narrow")
+grad_enabled, requires_grad, wrap = shim("grad_enabled", 8), shim("requires_grad", 8), shim("wrap", 64)
+take, deleter = extern("halfcat_take"), symbol("halfcat_give")
+the_dtypes = symbol("halfcat_torch_elements", DtypeTable)
+tensor_type, parameter_type = symbol("halfcat_torch_Tensor"), symbol("halfcat_torch_Parameter")
+mode_tests, in_inference_mode = symbol("halfcat_torch_mode_tests", PyTuple), symbol("halfcat_torch_inference")
+forward_ad, forward_level = symbol("halfcat_torch_forward_ad"), symbol("halfcat_torch_forward_level")
+increment_version = symbol("halfcat_torch_increment_version")
+
+
+@compiled
+def ask(question: int) -> int:
+    """1 or 0 as a function of no arguments answers, or -1 if it raised."""
+    answer = call_with_nothing(question)
+    if answer == 0:
+        return -1
+    truth = is_true(answer)
+    decref(answer)
+    return truth
+
+
+@compiled
+def blocked() -> int:
+    tests = mode_tests()
+    for i in range(tests.size):
+        active = ask(tests.items[i])
+        if active:
+            return FAILED if active < 0 else MODE_ACTIVE
+    return MODE_ACTIVE if unbox(dict_item(forward_ad(), forward_level())) >= 0 else OK
+
+
+@compiled
+def is_channels_last(view: View) -> bool:
+    """torch's test of rank 4 and 5: strides that rise from channels, through space reversed, to batch."""
+    sizes, strides, floor = view.sizes, view.strides, 0
+    for k in range(view.rank):
+        d = 1 if k == 0 else 0 if k == view.rank - 1 else view.rank - k
+        if sizes[d] == 0 or strides[d] < floor or strides[1] == 0 or (d == 0 and floor == strides[1]):
+            return False
+        floor = strides[d] * sizes[d]
+    return True
+
+
+@compiled
+def arrange(table: Table, stack: int, order: Any) -> None:
+    """Channels-last if all inputs are. A stack is a cat that is then viewed, unless on a new last axis."""
+    axis, rank, k = table.axis, table.rank - stack, 0
+    channels_last = table.order & CHANNELS_LAST and axis < rank
+    order[table.rank - 1] = axis
+    for position in range(rank):
+        d = position
+        if channels_last and position:
+            d = 1 if position == rank - 1 else position + 1
+        if stack and d == axis:
+            order[k] = axis
+            k += 1
+        order[k] = d + (stack & (d >= axis))
+        k += 1
+
+
+@compiled
+def finish(written: int, flags: int) -> int:
+    if written == 0:
+        return 0
+    answer = call_with(increment_version(), written)
+    decref(answer)
+    return 1 if answer == 0 else 0
+
+
+@compiled
+def as_python(handle: int) -> int:
+    """Trade a handle from the shim for a Python tensor."""
+    tensor = wrap(handle)
+    delete(handle)
+    return tensor
+
+
+def natives(offsets: Offsets) -> tuple[Any, ...]:
+    """The five functions that ``entries`` asks of a backend."""
+    key_set, storage_at, rank_at, offset_at, dtype_at, data_at, deleter_at, context_at, nbytes_at = offsets[
+        :9
+    ]
+    normal_keys, inference_keys, cuda_key = offsets.normal_keys, offsets.inference_keys, offsets.cuda_key
+
+    @compiled
+    def describe(tensor: int, view: View, mode: int) -> int:
+        kind = as_object(tensor).type
+        if kind != tensor_type() and kind != parameter_type():
+            return UNSUPPORTED
+        impl = words_at(words_at(tensor + HANDLE_OFFSET)[0])
+        keys = impl[key_set]
+        if keys != normal_keys and keys != inference_keys:
+            return ON_DEVICE if keys & cuda_key else UNSUPPORTED
+        if not mode & DETACHED and requires_grad(impl) and grad_enabled():
+            return REQUIRES_GRAD
+        if mode & CUT and keys == inference_keys and ask(in_inference_mode()) != 1:
+            return UNSUPPORTED_OUT
+        number, rank, storage = impl[dtype_at] & 0xFFFF, impl[rank_at], words_at(impl[storage_at])
+        # Asking for the address to write to gives a lazy clone memory of its own.
+        if (
+            number >= NUMBERS
+            or impl[storage_at] == 0
+            or (mode & CUT and mutable_data(tensor + HANDLE_OFFSET, new_word()))
+        ):
+            return UNSUPPORTED
+        sizes = words_at(address_of(impl) + 8 * (rank_at + 1) if rank <= INLINE_RANK else impl[rank_at + 1])
+        dtype_code = the_dtypes().by_number[number]
+        strides = words_at(address_of(sizes) + 8 * imax(rank, INLINE_RANK))
+        view.dtype_code, view.unit = dtype_code, dtype_code & WIDTH_MASK
+        view.address = storage[data_at] + impl[offset_at] * view.unit
+        view.rank, view.sizes, view.strides, the_team().for_torch = rank, sizes, strides, 1
+        view.order = CHANNELS_LAST if 4 <= rank <= 5 and is_channels_last(view) else 0
+        last, empty, repeats = impl[offset_at], False, False
+        for d in range(rank):
+            last += (sizes[d] - 1) * strides[d]
+            empty |= sizes[d] == 0
+            repeats |= (sizes[d] > 1) & (strides[d] == 0)
+        if not empty and (
+            (last + 1) * view.unit > storage[nbytes_at] or storage[data_at] == 0
+        ):  # freed under it
+            return UNSUPPORTED
+        if mode & CUT and repeats:
+            return UNSUPPORTED_OUT
+        return OK if dtype_code else UNSUPPORTED_DTYPE
+
+    @compiled
+    def create(dtype_code: int, rank: int, sizes: Any, strides: Any, pooled_bytes: int) -> int:
+        made, shell, dtype = new_word(), new_word(), dtype_code >> NUMBER_SHIFT
+        if pooled_bytes:
+            # An ordinary empty storage is given our block, and then a tensor of the right shape.
+            made[0] = 0
+            if empty_strided(1, made, made, dtype, CPU, NO_INDEX, shell):
+                return 0
+            data = take(pooled_bytes)
+            if data:
+                storage = words_at(words_at(words_at(shell[0])[0])[storage_at])
+                storage[data_at], storage[context_at], storage[deleter_at] = data, data, deleter()
+                storage[nbytes_at] = pooled_bytes
+            failed = data == 0 or reinterpret(shell[0], rank, sizes, strides, 0, made) != 0
+            delete(shell[0])
+        else:
+            failed = empty_strided(rank, sizes, strides, dtype, CPU, NO_INDEX, made) != 0
+        return 0 if failed else as_python(made[0])
+
+    return blocked, describe, arrange, create, finish
+
+
+def metadata_prefetcher(offsets: Offsets) -> Any:
+    storage_at = offsets.storage
+
+    @compiled
+    def prefetch_metadata(near: int, far: int) -> None:
+        if as_object(far).type == tensor_type():
+            for line in range(4):
+                prefetch(words_at(far + HANDLE_OFFSET)[0] + 64 * line)
+        if as_object(near).type == tensor_type():
+            storage = words_at(words_at(near + HANDLE_OFFSET)[0])[storage_at]
+            prefetch(storage + 16)
+            prefetch(storage + 64)
+
+    return prefetch_metadata
+
+
+def torch_unit(offsets: Offsets, padded: bool) -> list[Any]:
+    return entries("torch", natives(offsets), metadata_prefetcher(offsets), padded)

@@ -1,0 +1,1 @@
+"""Shape rules and the copy table. Knows no backend and no device."""

@@ -1,1 +1,0 @@
-"""Carries out a copy table on a CUDA device, with Triton. Knows no host."""

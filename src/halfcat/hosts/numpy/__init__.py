@@ -1,1 +1,0 @@
-"""NumPy as a host: the Python half in ``host``, the compiled half in ``native``."""

@@ -1,0 +1,167 @@
+"""Compiled: carries out a scheduled table, tile by tile."""
+
+from ctypes import c_uint8
+from typing import Any
+
+from halfcat.core.build import new_axes, simplify
+from halfcat.core.table import WIDTH_MASK, PieceLayout
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import address_of, on_stack, pointer_to
+from halfcat.jit.system import atomic_or, call, ceil_div, imax, imin, memcpy, prefetch, udiv
+from halfcat.kernels.cpu.choice import the_kernels
+from halfcat.kernels.cpu.schedule import STAGED_BYTES, schedule
+from halfcat.kernels.cpu.state import STREAMED_RUN, CopyBlock, Job
+from halfcat.kernels.cpu.tiles import LONG_BAND_BYTES
+from halfcat.kernels.simd.vectors import CACHE_LINE
+
+as_job, new_block, new_scratch = pointer_to(Job), on_stack(CopyBlock), on_stack(c_uint8, STAGED_BYTES)
+new_band = on_stack(c_uint8, LONG_BAND_BYTES)
+
+
+@compiled
+def staged_cast(block: CopyBlock, layout: PieceLayout) -> int:
+    """Cast a block of any layout by way of contiguous scratch, skipped on a side that is contiguous."""
+    step, before, after = new_block(), address_of(new_scratch()), address_of(new_scratch())
+    rows, cols, width, source_width = block.rows, block.cols, block.width, layout.dtype_code & WIDTH_MASK
+    step.rows, step.cols, step.stream, step.distant = rows, cols, 0, 0
+    if block.source_col == source_width and block.source_row == cols * source_width:
+        before = block.source
+    else:
+        step.source, step.source_row, step.source_col = block.source, block.source_row, block.source_col
+        step.target, step.target_row, step.target_col = before, cols * source_width, source_width
+        step.width = source_width
+        call(layout.gather, step)
+    direct = block.target_col == width and block.target_row == cols * width
+    step.rows, step.cols, step.source, step.target = 1, rows * cols, before, block.target if direct else after
+    flags = call(layout.kernel, step)
+    if not direct:
+        step.source, step.source_row, step.source_col = after, cols * width, width
+        step.target, step.target_row, step.target_col = block.target, block.target_row, block.target_col
+        step.rows, step.cols, step.width = rows, cols, width
+        call(layout.scatter, step)
+    return flags
+
+
+@compiled
+def fetch(start: int, count: int, step: int, nbytes: int) -> None:
+    """Start loading ``count`` runs of ``nbytes``, which lie ``step`` bytes apart."""
+    if 0 <= step < nbytes + CACHE_LINE:
+        count, nbytes = 1, count * step
+    for i in range(count):
+        for line in range(0, nbytes, CACHE_LINE):
+            prefetch(start + i * step + line)
+
+
+@compiled
+def copy_box(job: Job, number: int, band: int) -> int:
+    """Copy the part of every piece that lies in one tile, or in one band by way of the scratch ``band``."""
+    table = job.table
+    rank, axis, cut, whole, pieces = table.rank, table.axis, table.cut, table.whole.dims, table.pieces
+    corner, sizes, index, block = new_axes(), new_axes(), new_axes(), new_block()
+    block.width, block.stream = table.whole.dtype_code & WIDTH_MASK, 0 if band else job.stream
+    block.distant = 0 if band and not job.interleaved else job.distant
+    origin, runs = table.address, the_kernels().addresses[0]
+    for d in range(rank - 1, -1, -1):
+        tiles = ceil_div(whole[d].size, job.tile[d]) if number else 1
+        rest = udiv(number, tiles)
+        corner[d], index[d], number = (number - rest * tiles) * job.tile[d], 0, rest
+        sizes[d] = imin(job.tile[d], whole[d].size - corner[d])
+        origin += corner[d] * whole[d].stride
+    sizes[rank] = 1
+    low, high, whole_step = corner[axis], corner[axis] + sizes[axis], whole[axis].stride
+
+    first, end = 0, table.count
+    while first < end:  # find the first piece that ends after the tile's start
+        middle = (first + end) >> 1
+        passed = pieces[middle].start + pieces[middle].extent <= low
+        first, end = (middle + 1, end) if passed else (first, middle)
+
+    flags = known = shift = outer = missed = plain = 0
+    base, lead = band if band else origin, job.lead
+    for i in range(first, table.count):
+        piece = pieces[i]
+        if piece.start >= high:
+            break
+        layout = piece.layout
+        dims, rows, cols = layout.dims, layout.rows, layout.cols
+        if address_of(layout) != known:
+            known, shift, outer, missed = address_of(layout), 0, 0, 0
+            for d in range(rank):
+                if d != axis:
+                    sizes[d] = imin(job.tile[d], dims[d].size - corner[d])
+                    shift, missed = shift + corner[d] * dims[d].stride, missed | (sizes[d] <= 0)
+                outer |= d != rows and d != cols and dims[d].size > 1
+            target, source = (dims, whole) if cut else (whole, dims)
+            block.target_row, block.target_col = target[rows].stride, target[cols].stride
+            block.source_row, block.source_col = source[rows].stride, source[cols].stride
+            plain = rank == 1 and layout.kernel == runs and dims[axis].stride == whole_step == block.width
+        if missed:
+            continue
+        start = imax(piece.start, low)
+        in_whole, in_piece = base + layout.offset + (start - low) * whole_step, shift
+        if job.interleaved:
+            if cut:
+                block.target_row = address_of(piece)
+            else:
+                block.source_col = address_of(piece)
+        else:
+            sizes[axis] = imin(piece.start + piece.extent, high) - start
+            in_piece += piece.address + (start - piece.start) * dims[axis].stride
+            if job.ahead and i + job.ahead < table.count:
+                fetch(pieces[i + job.ahead].address + shift, 1, job.fetched, job.fetched)
+            nbytes = sizes[axis] * whole_step
+            if plain and nbytes < STREAMED_RUN:  # the call of a kernel would cost more than the copy
+                memcpy(in_piece if cut else in_whole, in_whole if cut else in_piece, nbytes)
+                continue
+            if band:  # what the next band takes of this piece
+                step, reach = dims[lead].stride, sizes[cols] * block.source_col
+                reach = imin(reach * (sizes[rows] if rows != lead else 1), 2 * whole[lead].stride)
+                fetch(in_piece + sizes[lead] * step, sizes[lead], step, reach)
+        block.rows, block.cols = sizes[rows], sizes[cols]
+        d = 0
+        while d >= 0:
+            block.target, block.source = (in_piece, in_whole) if cut else (in_whole, in_piece)
+            flags |= staged_cast(block, layout) if layout.gather else call(layout.kernel, block)
+            d = rank - 1 if outer else -1
+            while d >= 0:  # count through the axes that the kernel does not loop over
+                if d != rows and d != cols:
+                    step = 1 if index[d] + 1 < sizes[d] else -index[d]
+                    index[d] += step
+                    in_whole, in_piece = in_whole + step * whole[d].stride, in_piece + step * dims[d].stride
+                    if step == 1:
+                        break
+                d -= 1
+        if job.interleaved:
+            break
+    if band:
+        block.target, block.source, block.target_col, block.source_col = origin, band, 1, 1
+        block.rows, block.cols, block.width, block.stream = 1, sizes[lead] * whole[lead].stride, 1, 1
+        call(runs, block)
+    return flags
+
+
+@compiled
+def copy_tile(address: int, number: int) -> int:
+    job, flags = as_job(address), 0
+    band, first, end = 0, number, number + 1
+    if job.bands:
+        band, first = address_of(new_band()), number * job.batch
+        end = imin(first + job.batch, job.bands)
+    for box in range(first, end):
+        flags |= copy_box(job, box, band)
+    if flags:
+        atomic_or(job.flags, flags)
+    return 0
+
+
+@compiled
+def prepare(address: int) -> int:
+    """Simplify and schedule a job's table. Returns 0, or the key of a kernel that is not loaded."""
+    job = as_job(address)
+    job.flags[0] = 0
+    simplify(job.table)
+    return schedule(job)
+
+
+def execute_unit() -> list[Any]:
+    return [prepare, copy_tile]

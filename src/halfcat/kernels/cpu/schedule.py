@@ -1,0 +1,80 @@
+"""Compiled: decides a simplified table's kernels, tiles, threads, streaming and prefetching."""
+
+from halfcat.core.build import as_layout
+from halfcat.core.status import INPUT_BYTES, TINY_BYTES
+from halfcat.core.table import WIDTH_MASK
+from halfcat.jit.compiler import compiled
+from halfcat.jit.system import ceil_div, imax, imin, udiv
+from halfcat.kernels.cpu.choice import (
+    CONTIGUOUS,
+    CROSSED,
+    MAX_PACKED,
+    choose_kernel,
+    the_kernels,
+    use_generic_kernel,
+)
+from halfcat.kernels.cpu.state import STREAMED_RUN, Job
+from halfcat.kernels.cpu.tiles import (
+    LARGE_TILE_BYTES,
+    SMALL_TILE_BYTES,
+    VISIT_BYTES,
+    shape_bands,
+    shape_tiles,
+)
+
+#: A tile's bytes before or after a cast that is staged, which bounds the stack space that staging takes.
+STAGED_BYTES = 32 * 1024
+#: Work, counted in plainly copied bytes, that repays one more thread.
+THREAD_BYTES = 256 * 1024
+#: What starting a run costs, counted in the same way.
+RUN_COST = 32
+#: From this size the result would not stay in cache, so it is streamed past it.
+STREAM_BYTES = 32 * 1024 * 1024
+#: From this much work, pieces and their rows are unlikely to be in cache, so they are fetched ahead.
+PREFETCH_BYTES = 2 * 1024 * 1024
+
+
+@compiled
+def schedule(job: Job) -> int:
+    """Fill in the job and the layouts' kernels. Returns 0, or the key of a kernel that is not loaded."""
+    table, tile = job.table, job.tile
+    whole, width = table.whole.dims, table.whole.dtype_code & WIDTH_MASK
+    job.bytes, job.interleaved = width, 0
+    for d in range(table.rank + 1):
+        job.bytes *= whole[d].size
+        tile[d] = 1
+    work = job.bytes + table.count * INPUT_BYTES
+    job.skip_jit &= work < TINY_BYTES
+    budget = udiv(imax(imin(job.bytes >> 3, LARGE_TILE_BYTES), SMALL_TILE_BYTES), width)
+
+    job.stream, job.distant = job.bytes >= STREAM_BYTES, job.bytes > PREFETCH_BYTES
+    job.bands, job.ahead = 0, 0
+    banded = job.stream and not table.cut and not table.fill
+    shortest_run, widest, missing, at = job.bytes, width, 0, table.layouts
+    while at < table.layouts_end:
+        layout = as_layout(at)
+        at += table.layout_bytes
+        manner = choose_kernel(job, layout)
+        missing = imin(missing, imin(layout.kernel, layout.gather))
+        widest = imax(widest, layout.dtype_code & WIDTH_MASK)
+        if layout.gather:
+            budget, banded = imin(budget, udiv(STAGED_BYTES, widest)), False
+        # Fetching ahead loses where a piece's rows lie far apart, each on a page of its own.
+        banded &= abs(layout.dims[layout.rows].stride) <= 2 * whole[layout.rows].stride
+        if manner == CROSSED:  # an interleave of few pieces streams by itself
+            banded &= job.interleaved and table.count > MAX_PACKED
+        if manner == CONTIGUOUS:
+            shortest_run = imin(shortest_run, imax(layout.dims[layout.cols].size, 1) * width)
+        elif layout.cols != table.rank:
+            by_element = layout.kernel == the_kernels().addresses[0] or layout.gather
+            shortest_run = imin(shortest_run, width if by_element else RUN_COST)
+
+    most_threads = udiv(2 * work, THREAD_BYTES)  # below this, moving memory between cores costs more
+    work += udiv(job.bytes, shortest_run) * RUN_COST + udiv(job.bytes, width) * (widest - width)
+    job.threads = imax(imin(udiv(work, THREAD_BYTES), most_threads), 1)
+    if not (banded and shortest_run < STREAMED_RUN and shape_bands(job)):
+        job.fetched = shape_tiles(job, budget)
+        if job.fetched <= 2 * VISIT_BYTES and work > PREFETCH_BYTES:
+            job.ahead = ceil_div(VISIT_BYTES, job.fetched)
+    job.skip_jit &= missing != 0 and use_generic_kernel(job.bytes)
+    return -missing

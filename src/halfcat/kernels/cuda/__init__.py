@@ -1,0 +1,1 @@
+"""Carries out a copy table on a CUDA device, with Triton. Knows no backend."""

@@ -1,0 +1,123 @@
+"""Compiled: float32 estimates of arithmetic with a float64 number.
+
+An estimate that is not near a tie rounds to the same half as the float64 result, at a third of the cost.
+Some numbers need no test for ties at all, and have a *shortcut*.
+"""
+
+from llvmlite import ir
+
+from halfcat.core.table import FLOAT16
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import WORD, primitive
+from halfcat.kernels.math.state import ADD, ADD_SCALED, DIV, MUL, SUB
+from halfcat.kernels.simd.halves import FLOAT16_NORMAL, Bits, bits_of
+from halfcat.kernels.simd.lanes import SIGN, number, whole_spans
+from halfcat.kernels.simd.vectors import (
+    LANES,
+    Variable,
+    any_lane,
+    floats,
+    integers,
+    lanewise,
+    repeated,
+    splat,
+)
+
+#: An estimate is off by fewer than this many of its last places.
+ULPS = 4
+#: A number is split into two float32 values if its exponent is at most this far from 0.
+SPLIT_EXPONENT = 60
+#: The same for a shortcut, and for the values that it multiplies. No product then underflows.
+SHORTCUT_EXPONENT = 30
+
+
+def with_number(
+    builder: ir.IRBuilder, operation: int, x: ir.Value, number: ir.Value, *, first: bool
+) -> tuple[ir.Value, ir.Value]:
+    """One of the four operations, where the number comes ``first`` or second.
+
+    Also returns whether the number is too large or too small for float32 to give an estimate.
+    """
+    high = builder.fptrunc(number, floats(LANES))
+    combine = {ADD: builder.fadd, SUB: builder.fsub, MUL: builder.fmul, DIV: builder.fdiv}[operation]
+    result = combine(high, x) if first else combine(x, high)
+    if operation in (ADD, SUB):  # after a cancellation, the number's lower digits count
+        low = builder.fptrunc(builder.fsub(number, builder.fpext(high, number.type)), high.type)
+        result = builder.fadd(result, low) if first else combine(result, low)
+    exponent = (bits_of(builder, high) >> 23 & 0xFF) - (127 - SPLIT_EXPONENT)
+    return result, builder.extract_element(exponent.test(">", 2 * SPLIT_EXPONENT), WORD(0))
+
+
+def near_tie(builder: ir.IRBuilder, values: ir.Value, kind: int) -> ir.Value:
+    """Whether any lane is within ULPS of halfway between two values of ``kind``."""
+    tie, halves = 1 << (12 if kind == FLOAT16 else 15), integers(2, 2 * LANES)
+
+    def within(lanes: ir.Value, subnormals: int) -> ir.Value:
+        """Tests both halves of each float32 at once: the low for a tie, the high for a small size."""
+        start, mask, length = (
+            builder.bitcast(splat(integers(4, LANES), high << 16 | low), halves)
+            for low, high in ((tie - ULPS, 1), (2 * tie - 1, SIGN - 1), (2 * ULPS, subnormals))
+        )
+        places = builder.and_(builder.sub(builder.bitcast(lanes, halves), start), mask)
+        return any_lane(builder, builder.icmp_unsigned("<", places, length))
+
+    if kind != FLOAT16:
+        return within(values, 0)
+    near = Variable(builder, within(values, (FLOAT16_NORMAL >> 16) - 1))
+    with builder.if_then(near.get(), likely=False):
+        # Adding the least normal float16 to a subnormal one puts its ties where the others' are.
+        size, normal = lanewise(builder, "fabs", values), splat(values.type, 2.0**-14)
+        near.set(
+            within(
+                builder.select(builder.fcmp_ordered("<", size, normal), builder.fadd(size, normal), size), 0
+            )
+        )
+    return near.get()
+
+
+def product(builder: ir.IRBuilder, x: ir.Value, number: ir.Value) -> ir.Value:
+    """The float32 nearest to the product, or next to nearest.
+
+    Both parts of the number have its sign and neither is zero, so infinities and zeros come out right.
+    """
+    bits = builder.bitcast(number, integers(8, LANES))
+    high = builder.bitcast(builder.and_(bits, splat(bits.type, -1 << 29)), number.type)
+    low = builder.fadd(builder.fsub(number, high), builder.fmul(high, splat(high.type, 2.0**-60)))
+    high, low = builder.fptrunc(high, x.type), builder.fptrunc(low, x.type)
+    return lanewise(builder, "fma", x, high, builder.fmul(x, low))
+
+
+def has_tiny(builder: ir.IRBuilder, raw: ir.Value) -> ir.Value:
+    """Whether a bfloat16 lane is too small for ``product``, and not zero."""
+    size = builder.sub(builder.and_(raw, splat(raw.type, SIGN - 1)), splat(raw.type, 1))
+    return any_lane(builder, builder.icmp_unsigned("<", size, splat(raw.type, 127 - SHORTCUT_EXPONENT << 7)))
+
+
+@primitive
+def _ties_are_true(builder: ir.IRBuilder, bits: ir.Value, digits: ir.Value) -> ir.Value:
+    """Tries every significand: does each ``product`` that could be a tie equal the float64 one?"""
+    factor, count, words = number(builder, bits), builder.shl(WORD(1), digits), integers(4, LANES)
+    low_bits = builder.trunc(builder.lshr(WORD((1 << 22) - 1), digits), words.element)
+    false = Variable(builder, splat(ir.VectorType(ir.IntType(1), LANES), 0))
+    for span in whole_spans(builder, count):
+        first = repeated(builder, builder.trunc(builder.add(count, span.start), words.element))
+        x = builder.sitofp(builder.add(first, ir.Constant(words, list(range(LANES)))), floats(LANES))
+        estimate, exact = product(builder, x, factor), builder.fmul(builder.fpext(x, factor.type), factor)
+        short = (bits_of(builder, estimate) & Bits(builder, repeated(builder, low_bits))).test("==", 0)
+        differs = builder.fcmp_ordered("!=", builder.fpext(estimate, exact.type), exact)
+        false.set(builder.or_(false.get(), builder.and_(short, differs)))
+    return builder.zext(builder.not_(any_lane(builder, false.get())), WORD)
+
+
+@compiled
+def has_shortcut(operation: int, bits: int, kind: int) -> bool:
+    """Whether float32 alone gives the float64 result's rounding, for the number with these bits.
+
+    Most factors qualify, 0.9 among them, a tenth of whose products are ties. ``alpha`` does if it is a power
+    of two, since the scaled term then has no more digits than a half.
+    """
+    if abs((bits >> 52 & 0x7FF) - 1023) > SHORTCUT_EXPONENT:
+        return False
+    if operation == ADD_SCALED:
+        return bits << 12 == 0
+    return operation == MUL and _ties_are_true(bits, 10 if kind == FLOAT16 else 7) != 0

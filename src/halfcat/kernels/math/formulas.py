@@ -1,0 +1,212 @@
+"""Compiled: the elementwise kernels, each one formula in the same template.
+
+Halves are combined in float32, which has over twice their digits, so rounding its result again is the
+same as rounding once. A number that the half type cannot hold takes the formula to float64, though
+mostly only where a float32 estimate lies near a tie.
+"""
+
+from functools import partial, reduce
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from halfcat.core.table import FLOAT16
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import WORD, primitive
+from halfcat.kernels.math import estimates, state
+from halfcat.kernels.math.iterator import as_block
+from halfcat.kernels.simd.halves import widen
+from halfcat.kernels.simd.lanes import (
+    DOUBLE,
+    HALF,
+    INFINITY,
+    SIGN,
+    Span,
+    number,
+    ragged_end,
+    read_ahead,
+    rounded,
+    stream_if,
+    to_doubles,
+    while_any,
+    whole_spans,
+)
+from halfcat.kernels.simd.vectors import (
+    CACHE_LINE,
+    LANES,
+    Variable,
+    integers,
+    lanewise,
+    load,
+    repeated,
+    splat,
+)
+
+
+def _rest(builder: ir.IRBuilder, size: ir.Value, divisor: ir.Value) -> ir.Value:
+    """The exact remainder of two magnitudes, if the type can count their quotient."""
+    times = lanewise(builder, "trunc", builder.fdiv(size, divisor))
+    rest = lanewise(builder, "fma", builder.fneg(times), divisor, size)
+    # The quotient may have been rounded up to a whole number, which takes the divisor once too often.
+    rest = builder.select(
+        builder.fcmp_ordered("<", rest, splat(rest.type, 0)), builder.fadd(rest, divisor), rest
+    )
+    return builder.select(builder.fcmp_ordered("<", size, divisor), size, rest)
+
+
+def fmod(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    """The exact remainder with the sign of ``a``, by long division where the quotient is huge."""
+    size, divisor = Variable(builder, lanewise(builder, "fabs", a)), lanewise(builder, "fabs", b)
+    base = splat(a.type, 2.0 ** (51 if a.type.element == DOUBLE else 22))
+    multiple = Variable(builder, divisor)
+
+    def too_small() -> ir.Value:
+        larger = builder.fmul(multiple.get(), base)
+        grows = builder.fcmp_ordered(">", larger, multiple.get())  # which 0 and infinity do not
+        return builder.and_(grows, builder.fcmp_ordered("<", larger, size.get()))
+
+    for lanes in while_any(builder, too_small):
+        multiple.set(builder.select(lanes, builder.fmul(multiple.get(), base), multiple.get()))
+    for lanes in while_any(builder, lambda: builder.fcmp_ordered(">", multiple.get(), divisor)):
+        size.set(_rest(builder, size.get(), multiple.get()))
+        multiple.set(builder.select(lanes, builder.fdiv(multiple.get(), base), multiple.get()))
+    return lanewise(builder, "copysign", _rest(builder, size.get(), divisor), a)
+
+
+def remainder(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    """The remainder with the sign of ``b``, as Python's ``%`` gives it."""
+    rest, zero = fmod(builder, a, b), splat(a.type, 0)
+    opposed = builder.xor(builder.fcmp_ordered("<", rest, zero), builder.fcmp_ordered("<", b, zero))
+    moves = builder.and_(opposed, builder.fcmp_ordered("!=", rest, zero))
+    return lanewise(builder, "copysign", builder.select(moves, builder.fadd(rest, b), rest), b)
+
+
+def _ordered(builder: ir.IRBuilder, raw: ir.Value, kind: int) -> tuple[ir.Value, ir.Value]:
+    """Signed integers in the order of the values, with both zeros at 0, and a mask of the NaNs."""
+    size = builder.and_(raw, splat(raw.type, SIGN - 1))
+    negative = builder.icmp_signed("<", raw, splat(raw.type, 0))
+    is_nan = builder.icmp_signed(">", size, splat(raw.type, INFINITY[kind]))
+    return builder.select(negative, builder.neg(size), size), is_nan
+
+
+def clamp(builder: ir.IRBuilder, kind: int, x: ir.Value, low: ir.Value, high: ir.Value) -> ir.Value:
+    """NaN if any of the three is, and ``high`` wherever ``low`` is above it."""
+    rank, any_nan = _ordered(builder, x, kind)
+    for bound, beyond in ((low, "<"), (high, ">")):
+        limit, is_nan = _ordered(builder, bound, kind)
+        moves, any_nan = builder.icmp_signed(beyond, rank, limit), builder.or_(any_nan, is_nan)
+        x, rank = builder.select(moves, bound, x), builder.select(moves, limit, rank)
+    return builder.select(any_nan, splat(x.type, SIGN - 1), x)
+
+
+def compare(relation: str, builder: ir.IRBuilder, kind: int, a: ir.Value, b: ir.Value) -> ir.Value:
+    (first, first_nan), (second, second_nan) = _ordered(builder, a, kind), _ordered(builder, b, kind)
+    holds = builder.icmp_signed(relation, first, second)
+    holds = builder.select(builder.or_(first_nan, second_nan), splat(holds.type, relation == "!="), holds)
+    return builder.zext(holds, integers(1, a.type.count))
+
+
+_RELATIONS = {state.EQ: "==", state.NE: "!=", state.LT: "<", state.LE: "<=", state.GT: ">", state.GE: ">="}
+#: These take and give floats.
+ARITHMETIC: dict[int, Any] = {
+    state.ADD: ir.IRBuilder.fadd,
+    state.SUB: ir.IRBuilder.fsub,
+    state.MUL: ir.IRBuilder.fmul,
+    state.DIV: ir.IRBuilder.fdiv,
+    state.FMOD: fmod,
+    state.REMAINDER: remainder,
+    state.ADD_SCALED: lambda builder, a, b, alpha: builder.fadd(a, builder.fmul(b, alpha)),
+}
+#: These take the kind and the halves' bits, and give what is stored.
+SELECTIONS: dict[int, Any] = {
+    state.COPY: lambda builder, kind, x: x,
+    state.CLAMP: clamp,
+    **{operation: partial(compare, relation) for operation, relation in _RELATIONS.items()},
+}
+
+
+def _vectors_of(builder: ir.IRBuilder, row: ir.Value, step: ir.Value) -> ir.Value:
+    """Where to load a row's vectors from: itself, or a vector of its one value if its step is 0."""
+    copies = cgutils.alloca_once(builder, integers(2, LANES))
+    builder.store(repeated(builder, load(builder, row, HALF)), copies)
+    return builder.select(builder.icmp_signed("==", step, WORD(0)), builder.ptrtoint(copies, WORD), row)
+
+
+def formula_unit(operation: int, variant: int, kind: int) -> list[Any]:
+    """A kernel for blocks whose target rows are contiguous and whose inputs have a column step of 2 or 0.
+
+    The input that ``variant`` names as a float64 number is the block's ``scalar``.
+    """
+    arity = {state.COPY: 1, state.CLAMP: 3}.get(operation, 2)
+    scaled, (shortcut, wide_input) = operation == state.ADD_SCALED, divmod(variant, state.SHORTCUT)
+
+    def evaluate(builder: ir.IRBuilder, raws: list[ir.Value], scalar: ir.Value, alpha: ir.Value) -> ir.Value:
+        def computed() -> ir.Value:
+            values = [(to_doubles if wide_input or scaled else widen)(builder, raw, kind) for raw in raws]
+            if wide_input:
+                values[wide_input - 1] = scalar
+            return rounded(builder, ARITHMETIC[operation](builder, *values, *[alpha] * scaled), kind)
+
+        if operation in SELECTIONS:
+            return SELECTIONS[operation](builder, kind, *raws)
+        if scaled and shortcut:
+            a, b = (widen(builder, raw, kind) for raw in raws)
+            return rounded(builder, lanewise(builder, "fma", b, builder.fptrunc(alpha, b.type), a), kind)
+        if not wide_input or operation > state.DIV:
+            return computed()
+        x = widen(builder, raws[2 - wide_input], kind)
+        if shortcut:
+            estimate = estimates.product(builder, x, scalar)
+            doubtful = (
+                ir.IntType(1)(0) if kind == FLOAT16 else estimates.has_tiny(builder, raws[2 - wide_input])
+            )
+        else:
+            estimate, doubtful = estimates.with_number(builder, operation, x, scalar, first=wide_input == 1)
+            doubtful = builder.or_(doubtful, estimates.near_tie(builder, estimate, kind))
+        result = Variable(builder, rounded(builder, estimate, kind))
+        with builder.if_then(doubtful, likely=False):
+            result.set(computed())
+        return result.get()
+
+    @primitive
+    def along_row(builder: ir.IRBuilder, target: Any, count: Any, stream: Any, *operands: Any) -> None:
+        scalar, alpha, *inputs = operands  # the three inputs' addresses, and then their steps
+        steps, numbers = inputs[3 : 3 + arity], (number(builder, scalar), number(builder, alpha))
+        rows = [_vectors_of(builder, row, step) for row, step in zip(inputs, steps, strict=False)]
+
+        def fetch(span: Span, i: int) -> ir.Value:
+            address = builder.add(rows[i], builder.mul(span.start, steps[i]))
+            read_ahead(builder, address)
+            return span.load_at(address)
+
+        def put(span: Span, value: ir.Value) -> None:
+            if operation in _RELATIONS:
+                span.store(target, value)
+            else:
+                stream_if(span, builder.trunc(stream, ir.IntType(1)), target, value)
+
+        # Where only the first input moves, a loop of its own prepares the others just once.
+        alone = builder.icmp_signed("==", reduce(builder.or_, steps[1:], WORD(0)), WORD(0))
+        with builder.if_else(alone) as (constants, moving):
+            with constants:
+                others = [load(builder, row, integers(2, LANES)) for row in rows[1:]]
+                for span in whole_spans(builder, count):
+                    put(span, evaluate(builder, [fetch(span, 0), *others], *numbers))
+            with moving:
+                for span in whole_spans(builder, count) if arity > 1 and wide_input != 2 else ():
+                    put(span, evaluate(builder, [fetch(span, i) for i in range(arity)], *numbers))
+        for span in ragged_end(builder, count):
+            span.store(target, evaluate(builder, [fetch(span, i) for i in range(arity)], *numbers))
+
+    @compiled
+    def kernel(address: int) -> int:
+        block = as_block(address)
+        target, a, b, c = block.operands[0], block.operands[1], block.operands[2], block.operands[3]
+        for i in range(block.rows):
+            to, x, y, z = target.at + i * target.row, a.at + i * a.row, b.at + i * b.row, c.at + i * c.row
+            stream = block.stream & (to & CACHE_LINE - 1 == 0)
+            along_row(to, block.cols, stream, block.scalar, block.alpha, x, y, z, a.col, b.col, c.col)
+        return 0
+
+    return [kernel]

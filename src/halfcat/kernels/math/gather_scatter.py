@@ -1,0 +1,243 @@
+"""Compiled: the kernels that follow an index, element by element.
+
+A block's operands are the target, the source, the int64 index and, for sums, float64 scratch. Each index
+is checked as it is read, so that none is followed out of bounds even if another thread changes it.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+
+from halfcat.core.status import OK, SHAPE_MISMATCH
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import WORD, primitive
+from halfcat.jit.system import imin, prefetch
+from halfcat.kernels.math.iterator import SHORT, TARGET, LoopBlock, as_block, copy_strided
+from halfcat.kernels.simd.lanes import HALF, Span, first_lanes, spans, whole_spans
+from halfcat.kernels.simd.vectors import (
+    CACHE_LINE,
+    LANES,
+    Variable,
+    any_lane,
+    integers,
+    lanewise,
+    load,
+    offset,
+    repeated,
+    splat,
+    store,
+)
+
+SOURCE, INDEX, SUMS = 1, 2, 3
+#: Rows ahead whose first cache line is asked for. Trades hiding the wait for memory against wasted loads.
+AHEAD = 16
+#: Rows that lie within this many bytes are not asked for.
+NEAR_BYTES = 256 * 1024
+#: Places spread over more bytes than this are asked for ahead of time, STRETCH entries at once.
+CACHED_BYTES, STRETCH = 8 * 1024 * 1024, 32
+#: DtypeTable that are checked and moved in one turn of a loop.
+UNROLLED = 8
+
+is_below = primitive(lambda builder, a, b: builder.zext(builder.icmp_unsigned("<", a, b), WORD))
+
+
+@primitive
+def index_at(builder: ir.IRBuilder, address: ir.Value, wrap: ir.Value) -> ir.Value:
+    index = load(builder, address, WORD)
+    return builder.add(index, builder.and_(wrap, builder.ashr(index, WORD(63))))
+
+
+@primitive
+def any_outside(builder: ir.IRBuilder, row: Any, count: Any, extent: Any, wrap: Any) -> ir.Value:
+    highest = Variable(builder, splat(integers(8, LANES), 0))
+    for span in spans(builder, count):
+        shifted = builder.add(span.load(row, WORD), repeated(builder, wrap))
+        highest.set(lanewise(builder, "umax", highest.get(), shifted))
+    outside = builder.icmp_unsigned(">=", highest.get(), repeated(builder, builder.add(extent, wrap)))
+    return builder.zext(any_lane(builder, outside), WORD)
+
+
+@primitive
+def copy_row(builder: ir.IRBuilder, target: Any, source: Any, count: Any, *steps: Any) -> None:
+    for span in spans(builder, count):
+        span.store(target, span.load(source))
+
+
+@primitive
+def _copy_short(builder: ir.IRBuilder, target: Any, source: Any, count: Any, *steps: Any) -> None:
+    span = Span(builder, WORD(0), first_lanes(builder, count, SHORT), SHORT)
+    span.store(target, span.load(source))
+
+
+@primitive
+def _fill_row(builder: ir.IRBuilder, target: Any, source: Any, count: Any, *steps: Any) -> None:
+    copies = repeated(builder, load(builder, source, HALF))
+    for span in spans(builder, count):
+        span.store(target, copies)
+
+
+@compiled
+def fetch_places(index: int, step: int, first: int, count: int, base: int, col: int, jump: int) -> None:
+    """Start loading the places of a stretch of a row's ``count`` entries. A bad index is harmless."""
+    for entry in range(first, imin(first + STRETCH, count)):
+        prefetch(base + entry * col + index_at(index + entry * step, 0) * jump)
+
+
+def unrolled(act: Any, prepare: Any = None) -> Any:
+    """A function that handles the whole vectors of a row whose index and unindexed side are contiguous.
+
+    It runs ``act(builder, indexed address, unindexed address)``, or, for the latter, a lane of what
+    ``prepare(builder, halves, alpha)`` gives. It returns how many it did, and stops short of a bad index.
+    """
+
+    @primitive
+    def head(
+        builder: ir.IRBuilder, count: Any, index: Any, extent: Any, plain: Any, *indexed: Any
+    ) -> ir.Value:
+        base, col, jump, alpha = indexed
+        done, end = Variable(builder, WORD(0)), builder.append_basic_block()
+
+        def sweep(col: ir.Value, jump: ir.Value) -> None:
+            for span in whole_spans(builder, count, UNROLLED):
+                at, first = span.address(index, WORD), builder.add(base, builder.mul(span.start, col))
+                picks = [load(builder, offset(builder, at, k, 8), WORD) for k in range(UNROLLED)]
+                for pick in picks:
+                    fine = builder.append_basic_block()
+                    builder.cbranch(builder.icmp_unsigned("<", pick, extent), fine, end).set_weights(
+                        [1000, 1]
+                    )
+                    builder.position_at_end(fine)
+                values = prepare and prepare(builder, span.load(plain), alpha)
+                for k, pick in enumerate(picks):
+                    place = builder.add(offset(builder, first, k, col), builder.mul(pick, jump))
+                    own = offset(builder, span.address(plain, HALF), k, 2)
+                    act(builder, place, builder.extract_element(values, WORD(k)) if prepare else own)
+                done.set(builder.add(span.start, WORD(UNROLLED)))
+
+        # Indexing the last axis is the commonest case, and constant steps halve its instructions.
+        width = WORD(8 if prepare else 2)
+        last_axis = builder.and_(
+            builder.icmp_signed("==", col, WORD(0)), builder.icmp_signed("==", jump, width)
+        )
+        with builder.if_else(last_axis) as (constant, general):
+            with constant:
+                sweep(WORD(0), width)
+            with general:
+                sweep(col, jump)
+        builder.branch(end)
+        builder.position_at_end(end)
+        return done.get()
+
+    return head
+
+
+def visitor(act: Any, head: Any = None, plain: int = SOURCE, indexed: int = TARGET) -> Any:
+    """A function that runs ``act(builder, target, source, sum, alpha)`` on the addresses of each element.
+
+    ``head``, from ``unrolled``, starts each row on the operands ``plain`` and ``indexed`` if it can.
+    """
+    action, start_row = primitive(act), head or primitive(lambda *_: None)
+
+    @compiled
+    def visit(block: LoopBlock) -> int:
+        target, source, index = block.operands[TARGET], block.operands[SOURCE], block.operands[INDEX]
+        sums, stream, jumper = block.operands[SUMS], block.operands[plain], block.operands[indexed]
+        # In locals, since any store could be to the block for all that LLVM knows.
+        extent, wrap, alpha, cols, index_col = block.extent, block.wrap, block.alpha, block.cols, index.col
+        target_col, source_col, sums_col = target.col, source.col, sums.col
+        target_jump, source_jump, sums_jump = target.jump, source.jump, sums.jump
+        fast = index_col == 8 and stream.col == 2 and cols >= UNROLLED
+        far = cols > AHEAD and extent * imin(abs(jumper.jump), CACHE_LINE) > CACHED_BYTES
+        for row in range(block.rows):
+            to, start = target.at + row * target.row, source.at + row * source.row
+            at, total, first = index.at + row * index.row, sums.at + row * sums.row, 0
+            while first < cols:
+                end = imin(first + STRETCH, cols) if far else cols
+                if far or fast:
+                    own, base = stream.at + row * stream.row, jumper.at + row * jumper.row
+                    if far:
+                        fetch_places(at, index_col, end, cols, base, jumper.col, jumper.jump)
+                    at_first, base = at + 8 * first, base + first * jumper.col
+                    count = end - first if fast else 0
+                    first += start_row(
+                        count, at_first, extent, own + 2 * first, base, jumper.col, jumper.jump, alpha
+                    )
+                for col in range(first, end):
+                    i = index_at(at + col * index_col, wrap)
+                    if not is_below(i, extent):
+                        return SHAPE_MISMATCH
+                    into = to + col * target_col + i * target_jump
+                    out_of = start + col * source_col + i * source_jump
+                    action(into, out_of, total + col * sums_col + i * sums_jump, alpha)
+                first = end
+        return OK
+
+    return visit
+
+
+def row_visitor(act: Any) -> Any:
+    """A function that runs ``act(target, source, count, target step, source step)`` on each indexed row."""
+
+    @compiled
+    def visit(block: LoopBlock) -> int:
+        target, source, index = block.operands[TARGET], block.operands[SOURCE], block.operands[INDEX]
+        rows, cols, wrap = block.rows, block.cols, block.wrap
+        extent, picks, step = block.extent, index.at, index.row
+        to, target_row, target_col, target_jump = target.at, target.row, target.col, target.jump
+        start, source_row, source_col, source_jump = source.at, source.row, source.col, source.jump
+        base, jump = (start, source_jump) if source_jump else (to, target_jump)
+        fetched = rows - AHEAD if step and extent * abs(jump) > NEAR_BYTES else 0
+        for row in range(rows):
+            i = index_at(picks + row * step, wrap)
+            if not is_below(i, extent):
+                return SHAPE_MISMATCH
+            if row < fetched:
+                prefetch(base + index_at(picks + (row + AHEAD) * step, 0) * jump)
+            into, out_of = to + row * target_row + i * target_jump, start + row * source_row + i * source_jump
+            act(into, out_of, cols, target_col, source_col)
+        return OK
+
+    return visit
+
+
+def _move(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, *unused: ir.Value) -> None:
+    store(builder, target, load(builder, source, HALF))
+
+
+def move_unit() -> list[Any]:
+    """``move`` gathers, scatters or fills, as the operands' jumps say. ``check`` only reads the index."""
+    gather_each = visitor(
+        _move, unrolled(lambda builder, place, own: _move(builder, own, place)), TARGET, SOURCE
+    )
+    scatter_each = visitor(_move, unrolled(_move))
+    check_each = visitor(lambda *_: None)
+    short_rows, long_rows, filled_rows, strided_rows = map(
+        row_visitor, (_copy_short, copy_row, _fill_row, copy_strided)
+    )
+
+    @compiled
+    def move(address: int) -> int:
+        block = as_block(address)
+        target, source, index = block.operands[TARGET], block.operands[SOURCE], block.operands[INDEX]
+        contiguous = target.col == 2 and (source.col == 2 or source.col == 0)
+        if index.col != 0 or not (contiguous or block.cols >= LANES):
+            return gather_each(block) if source.jump else scatter_each(block)
+        if not contiguous:
+            return strided_rows(block)
+        if source.col == 0:
+            return filled_rows(block)
+        return short_rows(block) if block.cols <= SHORT else long_rows(block)
+
+    @compiled
+    def check(address: int) -> int:
+        block = as_block(address)
+        index = block.operands[INDEX]
+        block.rows, block.cols = block.rows if index.row else 1, block.cols if index.col else 1
+        if index.col != 8:
+            return check_each(block)
+        for row in range(block.rows):
+            if any_outside(index.at + row * index.row, block.cols, block.extent, block.wrap):
+                return SHAPE_MISMATCH
+        return OK
+
+    return [move, check]

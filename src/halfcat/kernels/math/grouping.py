@@ -1,0 +1,176 @@
+"""Compiled: sorts the entries of one or two lists of coordinates into segments that share a place.
+
+An entry is one word: its coordinates packed into a key, above its position in the two lists end to end.
+Sorting the words therefore keeps the entries of a segment in their given order.
+"""
+
+from ctypes import POINTER, Structure, c_int64
+from typing import Any
+
+from llvmlite import ir
+
+from halfcat.core.status import NO_MEMORY, OK, SHAPE_MISMATCH
+from halfcat.core.table import AXES, words
+from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive, words_at
+from halfcat.jit.system import atomic_or, ceil_div, imax, imin, memcpy, memset, select, symbol
+from halfcat.kernels.math.gather_scatter import index_at, is_below
+from halfcat.kernels.math.iterator import THREAD_WORK, allocate_scratch, free_scratch, run_parallel
+from halfcat.runtime.state import Atomic
+
+#: Bits of the key sorted in one pass. Trades the number of passes against counters that stay in cache.
+DIGIT_BITS = 11
+#: What sorting an entry costs, in additions.
+SORT_COST = 64
+
+
+class Coordinates(Structure):
+    """``count`` entries, ``entry_step`` bytes apart, each of int64 values ``axis_step`` bytes apart."""
+
+    _fields_ = words("address", "count", "entry_step", "axis_step")
+
+
+class Groups(Structure):
+    """The caller sets ``rank``, ``wrap``, ``sizes`` and ``lists``; the first list may have no entries."""
+
+    _fields_ = (
+        *words("rank", "wrap"),  # `wrap` is added to a negative coordinate
+        ("sizes", c_int64 * AXES),
+        ("lists", Coordinates * 2),
+        ("shifts", c_int64 * AXES),  # where each coordinate lies in an entry
+        *words("position_bits", "key_bits", "memory", "nbytes"),
+        ("entries", POINTER(c_int64)),
+        ("starts", POINTER(c_int64)),  # of the `count` segments, and then the end of the last
+        *words("count"),
+        ("status", Atomic),
+    )
+
+
+new_groups, as_groups, new_counters = on_stack(Groups), pointer_to(Groups), on_stack(c_int64, 1 << DIGIT_BITS)
+the_sort = symbol("halfcat_math_sort_list")
+
+
+@primitive
+def bit_length(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
+    return builder.sub(WORD(64), builder.ctlz(value, ir.IntType(1)(0)))
+
+
+@compiled
+def radix_sort(entries: Any, spare: Any, count: int, low: int, bits: int) -> None:
+    """Sort by the ``bits`` bits above the ``low`` ones, least significant digit first."""
+    passes = ceil_div(bits, imin(DIGIT_BITS, imax(bit_length(count) - 1, 4)))
+    width, counters, source, target = ceil_div(bits, passes), new_counters(), entries, spare
+    mask = (1 << width) - 1
+    for k in range(passes):
+        shift, start = low + k * width, 0
+        memset(counters, 0, 8 << width)
+        for i in range(count):
+            counters[source[i] >> shift & mask] += 1
+        for digit in range(mask + 1):
+            counters[digit], start = start, start + counters[digit]
+        for i in range(count):
+            entry = source[i]
+            place = counters[entry >> shift & mask]
+            counters[entry >> shift & mask] = place + 1
+            target[place] = entry
+        source, target = target, source
+    if passes & 1:
+        memcpy(entries, spare, 8 * count)
+
+
+@compiled
+def sort_list(address: int, which: int) -> int:
+    """Pack one list into its part of ``entries`` and sort it there, unless it is in order."""
+    groups = as_groups(address)
+    given, first = groups.lists[which], groups.lists[0].count if which else 0
+    entries, count, step = words_at(address_of(groups.entries) + 8 * first), given.count, given.entry_step
+    ordered, wrap = True, groups.wrap
+    for d in range(groups.rank):
+        at, size, shift, before = given.address + d * given.axis_step, groups.sizes[d], groups.shifts[d], 0
+        ordered = True
+        for i in range(count):
+            index = index_at(at + i * step, wrap)
+            if not is_below(index, size):
+                return atomic_or(groups.status, SHAPE_MISMATCH)
+            entry = (entries[i] if d else first + i) | index << shift
+            entries[i], ordered, before = entry, ordered & (before <= entry), entry
+    if not ordered:
+        spare = words_at(address_of(groups.starts) + 8 * first)
+        radix_sort(entries, spare, count, groups.position_bits, groups.key_bits)
+    return 0
+
+
+@compiled
+def interleave(source: Any, target: Any, split: int, total: int) -> None:
+    """Merge the sorted runs before and after ``split``, without a branch on the data."""
+    i, j = 0, split
+    while i < split and j < total:
+        a, b = source[i], source[j]
+        target[i + j - split] = imin(a, b)
+        i, j = i + (a < b), j + (a >= b)
+    rest = i if i < split else j
+    memcpy(
+        address_of(target) + 8 * (i + j - split), address_of(source) + 8 * rest, 8 * (total + split - i - j)
+    )
+
+
+@compiled
+def keep_shared(entries: Any, total: int, shift: int, split: int) -> int:
+    """Keep the segments that have entries from both lists. Returns how many entries are left."""
+    kept = start = opened_early = shared = 0
+    key, mask = -1, (1 << shift) - 1
+    for i in range(total):  # without a branch on the data, which would be mispredicted
+        entry = entries[i]
+        opens, early, key = entry >> shift != key, entry & mask < split, entry >> shift
+        kept = select(opens & (shared == 0), start, kept)
+        start, opened_early = select(opens, kept, start), select(opens, early, opened_early)
+        entries[kept], kept, shared = entry, kept + 1, opened_early & (1 - early)
+    return kept if shared else start
+
+
+@compiled
+def pack(groups: Groups) -> bool:
+    """Lay out an entry, and say whether it fits in a word."""
+    bits = groups.position_bits = bit_length(groups.lists[0].count + groups.lists[1].count)
+    for d in range(groups.rank - 1, -1, -1):
+        groups.shifts[d] = bits
+        bits += bit_length(imax(groups.sizes[d] - 1, 0))
+    groups.key_bits = bits - groups.position_bits
+    return bits < 64 and groups.position_bits < 48
+
+
+@compiled
+def group(groups: Groups, shared_only: int) -> int:
+    """Find the segments of packed lists, or decline a coordinate out of range. ``release`` must follow."""
+    split, total = groups.lists[0].count, groups.lists[0].count + groups.lists[1].count
+    groups.nbytes, groups.status[0] = 16 * (total + 1), OK
+    groups.entries = groups.memory = allocate_scratch(groups.nbytes)
+    groups.starts = groups.memory + 8 * (total + 1)
+    if groups.memory == 0:
+        return NO_MEMORY
+    # One list keeps one thread busy, and is worth only letting go of the GIL.
+    work = imin(split, total - split) * 2 * SORT_COST if split else imin(total * SORT_COST, THREAD_WORK)
+    status = run_parallel(the_sort(), address_of(groups), 2, work) | groups.status[0]
+    if status != OK:
+        return status
+    if split:
+        interleave(groups.entries, groups.starts, split, total)
+        groups.entries, groups.starts = address_of(groups.starts), address_of(groups.entries)
+    entries, starts, shift = groups.entries, groups.starts, groups.position_bits
+    if shared_only:
+        total = keep_shared(entries, total, shift, split)
+    count, key = 0, -1
+    for i in range(total):
+        starts[count] = i
+        count, key = count + (entries[i] >> shift != key), entries[i] >> shift
+    starts[count], groups.count = total, count
+    return OK
+
+
+@compiled
+def release(groups: Groups) -> int:
+    return free_scratch(groups.memory, groups.nbytes)
+
+
+def sort_list_unit() -> list[Any]:
+    return [sort_list]

@@ -1,0 +1,274 @@
+"""Compiled: the builtin for indexing, whose arguments are ``(x, dim, index[, source[, alpha]])``.
+
+The iterator has an element for each one that moves. The indexed operand stands still on ``dim``, and jumps by
+the index instead. An operation on slices is one on elements whose index is broadcast.
+"""
+
+from typing import Any
+
+from halfcat.core.build import new_axes
+from halfcat.core.shapes import NO_AXIS
+from halfcat.core.status import FAILED, NO_MEMORY, OK, OVERLAP, SHAPE_MISMATCH, UNSUPPORTED
+from halfcat.jit.compiler import compiled
+from halfcat.jit.system import ceil_div, imax, imin, no_memory, udiv
+from halfcat.kernels.math.call import (
+    MAX_ELEMENTS,
+    Call,
+    as_builtin,
+    bind,
+    is_in,
+    is_number,
+    is_out,
+    make_target,
+    meets_out,
+    need,
+    open_iterator,
+    read_axis,
+    read_halves,
+    read_indices,
+    read_number,
+    row_major,
+    step_of,
+)
+from halfcat.kernels.math.gather_scatter import INDEX, SOURCE
+from halfcat.kernels.math.grouping import group, new_groups, pack, release
+from halfcat.kernels.math.iterator import (
+    EVERY,
+    KEPT,
+    REDUCED,
+    SHORT,
+    TARGET,
+    TASK_ELEMENTS,
+    TensorIterator,
+    bring,
+    new_iterator,
+    run,
+    simplify,
+    swap,
+    tile,
+)
+from halfcat.kernels.math.pointwise import run_formula
+from halfcat.kernels.math.scatter_add import SWEEP
+from halfcat.kernels.math.scatter_add_few import MOST_PLACES
+from halfcat.kernels.math.segments import ONE, sum_segments
+from halfcat.kernels.math.state import (
+    ADDING,
+    COPY,
+    FILLING,
+    GATHER,
+    GATHERING,
+    INDEX_ADD,
+    INDEX_FILL,
+    ON_SLICES,
+    SCATTER_ADD,
+    WRAPPING,
+)
+from halfcat.kernels.simd.vectors import LANES
+
+#: The slot of the input that a scatter starts from.
+BASE = 3
+#: What following an index for one element costs, in additions.
+PICK_COST = 16
+#: Columns in a block whose columns are far apart. Trades calls against the first cache.
+STRIDED_COLS = 256
+#: Float64 sums that a block of a scatter aims for, along rows and across them, to stay in cache.
+BLOCK_SUMS, STRIP_SUMS = 1024, 64 * 1024
+#: Strips that a scatter across rows is cut into. Trades threads against long runs of the index.
+STRIPS = 4
+
+
+@compiled
+def read_source(job: Call, args: Any, count: int) -> int:
+    operation = job.operation
+    if is_number(args[3]) and is_in(operation, FILLING):
+        return read_number(job, SOURCE, args[3])
+    job.numbers[0] = ONE
+    status = OK if count < 5 else read_number(job, 0, args[4]) if is_number(args[4]) else UNSUPPORTED
+    return status if status else read_halves(job, job.views[SOURCE], args[3])
+
+
+@compiled
+def moved_shape(job: Call, axis: int, sizes: Any) -> bool:
+    """Find the shape of what moves, and say whether the arguments fit it."""
+    x, index, source, operation = job.views[BASE], job.views[INDEX], job.views[SOURCE], job.operation
+    slices, elements = is_in(operation, ON_SLICES), 1.0
+    has_rows = not is_in(operation, GATHERING) and operation != INDEX_FILL and source.dtype_code != 0
+    if index.rank != (1 if slices else x.rank) or (has_rows and source.rank != x.rank):
+        return False
+    for d in range(x.rank):
+        sizes[d] = index.sizes[d] if not slices else index.sizes[0] if d == axis else x.sizes[d]
+        elements *= sizes[d]
+        if d != axis and sizes[d] > x.sizes[d]:
+            return False
+        if has_rows and (sizes[d] != source.sizes[d] if slices else sizes[d] > source.sizes[d]):
+            return False
+    return elements < MAX_ELEMENTS and (operation != INDEX_FILL or source.rank == 0)
+
+
+@compiled
+def lay_out(job: Call, iterator: TensorIterator, axis: int, sizes: Any) -> None:
+    x, index, operation = job.views[BASE], job.views[INDEX], job.operation
+    open_iterator(iterator, x.rank, sizes)
+    along, slot = iterator.axes[x.rank - 1 - axis], SOURCE if is_in(operation, GATHERING) else TARGET
+    bind(iterator, TARGET, job.views[TARGET])
+    bind(iterator, SOURCE, job.views[BASE if is_in(operation, GATHERING) else SOURCE])
+    bind(iterator, INDEX, index)
+    if is_in(operation, ON_SLICES):
+        iterator.axes[0].steps[INDEX] = 0
+        along.steps[INDEX] = step_of(index, 0)
+    iterator.origin.operands[slot].jump, along.steps[slot] = along.steps[slot], 0
+    iterator.origin.extent, iterator.origin.alpha = x.sizes[axis], job.numbers[0]
+    iterator.origin.wrap = x.sizes[axis] if is_in(operation, WRAPPING) else 0
+    simplify(iterator, TARGET if is_in(operation, ON_SLICES) else INDEX)
+
+
+@compiled
+def tile_freely(iterator: TensorIterator) -> int:
+    """Tile an iterator whose elements may move in any order. Returns what one costs."""
+    bring(iterator, 0, EVERY, 1)
+    bring(iterator, 1, EVERY, SHORT)
+    across, down = iterator.axes[0], iterator.axes[1]
+    whole_rows = across.steps[INDEX] == 0 and across.steps[SOURCE] & ~2 == 0 and across.size > 1
+    elements = cols = TASK_ELEMENTS if whole_rows else TASK_ELEMENTS // PICK_COST
+    if across.size < SHORT and not whole_rows and down.size > across.size:
+        swap(iterator, 0, 1)  # the long loop goes inside, in stretches that stay in cache from row to row
+        cols = STRIDED_COLS
+    tile(iterator, cols, elements)
+    iterator.batch = imax(udiv(elements, across.tile * down.tile), 1)
+    return 1 + udiv(4 * PICK_COST, across.size) if whole_rows else PICK_COST
+
+
+@compiled
+def has_few_entries(iterator: TensorIterator) -> bool:
+    """Whether the reduced axis, the second, is long, and yet names only a small share of the places."""
+    return SHORT <= iterator.axes[1].size < imin(1 << 32, udiv(iterator.origin.extent, SWEEP))
+
+
+@compiled
+def reduces_inside(iterator: TensorIterator) -> bool:
+    """Whether the reduced axis, the second, should be a block's columns and not its rows."""
+    kept, reduced = iterator.axes[0], iterator.axes[1]
+    by_index = kept.steps[INDEX] != 0 and reduced.steps[INDEX] != 0
+    outer = abs(kept.steps[INDEX]) if by_index else abs(kept.steps[TARGET])
+    inner = abs(reduced.steps[INDEX]) if by_index else abs(iterator.origin.operands[TARGET].jump)
+    if kept.size < SHORT and has_few_entries(iterator):
+        return True
+    return kept.size == 1 or (inner < outer and reduced.size >= imin(kept.size, SHORT))
+
+
+@compiled
+def tile_in_order(iterator: TensorIterator, adds: int) -> None:
+    """Tile the first two axes, kept and reduced, so that one block holds all the writes to a place."""
+    kept, reduced = iterator.axes[0], iterator.axes[1]
+    is_inner, length = reduces_inside(iterator), iterator.origin.extent if adds else reduced.size
+    # Strips across rows are as wide as leaves a few to share out, and sums that fit the second cache.
+    cached = udiv(STRIP_SUMS if adds else 4 * STRIP_SUMS, imin(iterator.origin.extent, length)) & -LANES
+    strip = imin(ceil_div(kept.size, STRIPS * LANES) * LANES, cached)
+    if abs(kept.steps[TARGET]) > 2:
+        strip = imin(strip, STRIDED_COLS)
+    kept.tile = imin(kept.size, imax(udiv(BLOCK_SUMS, length), 1 if is_inner else imax(strip, LANES >> 1)))
+    reduced.tile = reduced.size
+    iterator.batch = imax(udiv(TASK_ELEMENTS // PICK_COST, kept.tile * reduced.size), 1)
+    if is_inner:
+        swap(iterator, 0, 1)
+
+
+@compiled
+def suits_sorting(iterator: TensorIterator) -> bool:
+    """Whether one index serves whole rows, or names few of very many places."""
+    kept, reduced = iterator.axes[0], iterator.axes[1]
+    for k in range(iterator.rank):
+        if k != 1 and iterator.axes[k].steps[INDEX]:
+            return False
+    if kept.size == 1:
+        return iterator.origin.extent > imax(TASK_ELEMENTS, MOST_PLACES * reduced.size)
+    return kept.steps[TARGET] == 2 and kept.steps[SOURCE] == 2
+
+
+@compiled
+def start_from_input(job: Call, iterator: TensorIterator, copy: int, check: int) -> int:
+    """Before a scatter: check the index if ``out`` is at stake, and copy the input to the target."""
+    x, base = job.views[BASE], new_iterator()
+    status = run(iterator, check, 1) if job.out and check else OK
+    if status != OK or is_in(job.operation, GATHERING) or is_out(job, x):
+        return status
+    open_iterator(base, x.rank, x.sizes)
+    bind(base, TARGET, job.views[TARGET])
+    bind(base, SOURCE, x)
+    return run_formula(base, copy, 1)
+
+
+@compiled
+def add_indexed(job: Call, iterator: TensorIterator, copy: int, check: int) -> int:
+    groups, reduced = new_groups(), iterator.axes[1]
+    given = groups.lists[1]
+    groups.rank, groups.sizes[0], groups.lists[0].count = 1, iterator.origin.extent, 0
+    given.address, given.count = iterator.origin.operands[INDEX].at, reduced.size
+    given.entry_step = reduced.steps[INDEX]
+    sorts = suits_sorting(iterator) and pack(groups)
+    owned = has_few_entries(iterator) and reduces_inside(iterator)
+    status = need(job, INDEX_ADD, iterator.axes[0].size == 1) if sorts else need(job, SCATTER_ADD, owned)
+    if status != OK:
+        return status
+    if sorts:
+        groups.wrap = iterator.origin.wrap
+        iterator.origin.operands[TARGET].row, iterator.origin.operands[SOURCE].jump = 0, reduced.steps[SOURCE]
+        status = group(groups, 0)
+        status = status if status else start_from_input(job, iterator, copy, 0)
+        status = status if status else sum_segments(iterator, groups, job.kernel.main)
+        release(groups)
+        return status
+    tile_in_order(iterator, 1)
+    status = start_from_input(job, iterator, copy, check)
+    status = status if status else run(iterator, job.kernel.main, 2 * PICK_COST)
+    if status & NO_MEMORY == NO_MEMORY and job.out:  # too late to try again
+        no_memory()
+        return FAILED
+    return status
+
+
+@compiled
+def indexed(job: Call, args: Any, count: int) -> int:
+    x, operation, iterator, sizes = job.views[BASE], job.operation, new_iterator(), new_axes()
+    gathers, status = is_in(operation, GATHERING), read_halves(job, x, args[0])
+    status = status if status else read_indices(job, job.views[INDEX], args[2])
+    status = status if status or gathers else read_source(job, args, count)
+    if status != OK:
+        return status
+    axis = read_axis(args[1], x.rank)
+    if axis == NO_AXIS or not moved_shape(job, axis, sizes):
+        return SHAPE_MISMATCH
+    status = OK if gathers else need(job, COPY, 0)
+    copy = 0 if status or gathers else job.kernel.main
+    status = status if status else need(job, GATHER, 0)
+    if status == OK:
+        shape = sizes if gathers else x.sizes
+        status = make_target(job, job.dtype_code, x.rank, shape, row_major(new_axes(), x.rank))
+    if status != OK:
+        return status
+    for slot in range(INDEX if gathers else SOURCE, BASE + 1):
+        in_place = slot == BASE and not gathers and is_out(job, x)
+        if meets_out(job, job.views[slot]) and not in_place:
+            return OVERLAP
+
+    move, check, cost = job.kernel.main, job.kernel.second, PICK_COST
+    lay_out(job, iterator, axis, sizes)
+    # Threads that fill single elements would take cache lines from each other.
+    if gathers or (
+        operation == INDEX_FILL
+        and iterator.rank > 1
+        and abs(iterator.origin.operands[TARGET].jump) > 2 * SHORT
+    ):
+        cost = tile_freely(iterator)
+    else:
+        bring(iterator, 0, KEPT, SHORT)
+        bring(iterator, 1, REDUCED, 1)
+        if is_in(operation, ADDING):
+            return add_indexed(job, iterator, copy, check)
+        tile_in_order(iterator, 0)
+    status = start_from_input(job, iterator, copy, check)
+    return status if status else run(iterator, move, cost)
+
+
+def indexed_unit() -> list[Any]:
+    return [as_builtin(indexed)]

@@ -1,0 +1,179 @@
+"""Compiled: the builtin for elementwise operations, whose arguments are ``(a, b[, c])``."""
+
+from typing import Any
+
+from halfcat.core.build import new_axes
+from halfcat.core.status import OK, OVERLAP, SHAPE_MISMATCH, UNSUPPORTED_DTYPE
+from halfcat.core.table import WIDTH_MASK
+from halfcat.jit.compiler import compiled
+from halfcat.jit.system import imax, imin, none
+from halfcat.kernels.cpu.schedule import STREAM_BYTES
+from halfcat.kernels.math.call import (
+    NUMBER,
+    Call,
+    as_builtin,
+    bind,
+    double_bits,
+    is_in,
+    is_number,
+    is_out,
+    make_target,
+    meets_out,
+    need,
+    open_iterator,
+    read_halves,
+    read_number,
+)
+from halfcat.kernels.math.estimates import has_shortcut
+from halfcat.kernels.math.iterator import (
+    EVERY,
+    OPERANDS,
+    SHORT,
+    STAGED_ELEMENTS,
+    TARGET,
+    TASK_ELEMENTS,
+    TensorIterator,
+    bring,
+    choose_movers,
+    new_iterator,
+    run,
+    simplify,
+    swap,
+    tile,
+)
+from halfcat.kernels.math.state import ADD_SCALED, CLAMP, EQ, SHORTCUT, SLOW
+
+#: Columns in a block with a transposed input. Both sides then use whole cache lines.
+CROSSED_COLS = 128
+#: Shorter rows leave too much of a vector empty, so they are staged end to end.
+NARROW = 16
+#: How many additions an element costs when it is staged, divided or widened to float64.
+SLOW_COST = 4
+#: DtypeTable that repay the search for a shortcut, and its kernel.
+SHORTCUT_ELEMENTS = 4096
+
+
+@compiled
+def run_formula(iterator: TensorIterator, kernel: int, cost: int) -> int:
+    """Run an elementwise kernel on bound operands, staging those that it cannot read."""
+    simplify(iterator, TARGET)
+    bring(iterator, 0, EVERY, 1)
+    bring(iterator, 1, EVERY, SHORT)
+    across, down, cols = iterator.axes[0], iterator.axes[1], STAGED_ELEMENTS
+    iterator.staged = across.steps[TARGET] != iterator.width
+    iterator.flat = (
+        across.size < NARROW and not iterator.staged and down.steps[TARGET] == across.size * iterator.width
+    )
+    for slot in range(1, OPERANDS):
+        if iterator.flat:
+            chains = down.steps[slot] == across.size * across.steps[slot] and across.steps[slot] & ~2 == 0
+            iterator.staged |= (not chains) << slot
+        elif across.steps[slot] != 2 and across.steps[slot] != 0:
+            iterator.staged |= 1 << slot
+            for k in range(1, iterator.rank):
+                if 0 < abs(iterator.axes[k].steps[slot]) < abs(across.steps[slot]):
+                    swap(iterator, 1, k)
+                    cols = CROSSED_COLS
+                    break
+    if iterator.staged == 0:
+        in_place = iterator.origin.operands[1].at == iterator.origin.operands[TARGET].at
+        iterator.origin.stream = 4 * iterator.elements >= STREAM_BYTES and not in_place  # counting one input
+        tile(iterator, TASK_ELEMENTS, TASK_ELEMENTS)
+        return run(iterator, kernel, cost)
+    tile(iterator, cols, STAGED_ELEMENTS)
+    missing = choose_movers(iterator)
+    return missing if missing else run(iterator, kernel, SLOW_COST)
+
+
+@compiled
+def arrange(iterator: TensorIterator, order: Any) -> None:
+    """The result's axes, innermost first: of any two, the first input that moves on both decides."""
+    last = iterator.rank - 1
+    for k in range(iterator.rank):
+        place = k
+        for j in range(k - 1, -1, -1):
+            lead = 0
+            for slot in range(1, OPERANDS):
+                mine, other = (
+                    abs(iterator.axes[k].steps[slot]),
+                    abs(iterator.axes[last - order[j]].steps[slot]),
+                )
+                if lead == 0 and imin(mine, other):
+                    lead = other - mine
+            if lead < 0:
+                break
+            if lead > 0:
+                place = j
+        for j in range(k, place, -1):
+            order[j] = order[j - 1]
+        order[place] = last - k
+
+
+@compiled
+def read_inputs(job: Call, args: Any, count: int) -> int:
+    numbers = 0
+    for i in range(count):
+        numbers |= (is_number(args[i]) or (job.operation == CLAMP and i > 0 and args[i] == none())) << i
+        status = OK if numbers >> i & 1 else read_halves(job, job.views[i + 1], args[i])
+        if status != OK:
+            return status
+    for i in range(count if job.dtype_code else 0):
+        status = read_number(job, i + 1, args[i]) if numbers >> i & 1 else OK
+        if status != OK:
+            return status
+    return OK if job.dtype_code else UNSUPPORTED_DTYPE
+
+
+@compiled
+def pointwise(job: Call, args: Any, count: int) -> int:
+    status = read_inputs(job, args, count)
+    if status != OK:
+        return status
+    if job.operation == ADD_SCALED and job.views[3].dtype_code != NUMBER:
+        return UNSUPPORTED_DTYPE
+    iterator, sizes, order, operation = new_iterator(), new_axes(), new_axes(), job.operation
+    rank, wide_input, elements = 0, 0, 1.0
+    for slot in range(1, count + 1):
+        rank = imax(rank, job.views[slot].rank)
+    for d in range(rank):
+        sizes[d] = 1
+    for slot in range(1, count + 1):
+        view = job.views[slot]
+        for d in range(view.rank):
+            size, at = view.sizes[d], d + rank - view.rank
+            if size != 1 and sizes[at] != 1 and size != sizes[at]:
+                return SHAPE_MISMATCH
+            sizes[at] = imax(size, sizes[at])
+        in_arithmetic = view.dtype_code == NUMBER and operation <= ADD_SCALED and slot <= 2
+        if in_arithmetic and double_bits(job.halves[slot], job.kind) != job.numbers[slot]:
+            wide_input = slot
+    for d in range(rank):
+        elements *= sizes[d]
+    has_number = wide_input == 0 if operation == ADD_SCALED else wide_input != 0
+    number = job.numbers[wide_input if wide_input else 3]
+    shortcut = has_number and elements >= SHORTCUT_ELEMENTS and has_shortcut(operation, number, job.kind)
+    status = need(job, operation, wide_input + SHORTCUT * shortcut)
+    if status != OK:
+        return status
+
+    open_iterator(iterator, rank, sizes)
+    for slot in range(1, count + 1):
+        bind(iterator, slot, job.views[slot])
+    arrange(iterator, order)
+    dtype_code = job.backend.bool if operation >= EQ else job.dtype_code
+    status = make_target(job, dtype_code, rank, sizes, order)
+    if status != OK:
+        return status
+    for slot in range(1, count + 1):
+        if meets_out(job, job.views[slot]) and not is_out(job, job.views[slot]):
+            return OVERLAP
+    bind(iterator, TARGET, job.views[TARGET])
+    iterator.width = dtype_code & WIDTH_MASK
+    iterator.origin.scalar, iterator.origin.alpha = job.numbers[wide_input], job.numbers[3]
+    return run_formula(
+        iterator, job.kernel.main, SLOW_COST if (wide_input or is_in(operation, SLOW)) and not shortcut else 1
+    )
+
+
+def pointwise_unit() -> list[Any]:
+    return [as_builtin(pointwise)]

@@ -1,1 +1,0 @@
-"""Shape rules and the copy table. Knows no host and no device."""

@@ -1,0 +1,181 @@
+"""Gradients, and the calls that the backends carry out themselves."""
+
+import numpy as np
+import pytest
+import torch
+from support import NumPy, Torch, as_numpy, assert_same, run_python
+
+import halfcat as hc
+from halfcat.math import on_numpy, on_torch, route
+
+from .reference import EVERY_PATTERN, assert_rounded, exact, in_backend, tensor
+
+ROWS, PLACES = [2, 0, 2], [[1, 0, 2, 2], [0, 1, 0, 1]]
+#: Each takes a namespace, x of shape (3, 4), y of the same shape, and a function that makes an index.
+CALLS = {
+    **{
+        name: lambda m, x, y, index, name=name: getattr(m, name)(x, y[0])
+        for name in ("add", "sub", "mul", "div", "fmod", "remainder", "eq", "ne", "lt", "le", "gt", "ge")
+    },
+    **{
+        name: lambda m, x, y, index, name=name: getattr(m, name)(x, (0,), True)
+        for name in ("sum", "mean", "amin", "amax")
+    },
+    "alpha": lambda m, x, y, index: m.sub(x, y, alpha=3),
+    "number": lambda m, x, y, index: m.mul(x, 3),
+    "number first": lambda m, x, y, index: m.sub(3, x),
+    "clamp": lambda m, x, y, index: m.clamp(x, y[0], y[1]),
+    "clamp above": lambda m, x, y, index: m.clamp(x, None, 2),
+    "sum of all": lambda m, x, y, index: m.sum(x),
+    "amax of all": lambda m, x, y, index: m.amax(x),
+    "dot": lambda m, x, y, index: m.dot(x[0], y[1]),
+    "index_select": lambda m, x, y, index: m.index_select(x, 1, index(ROWS)),
+    "index_add": lambda m, x, y, index: m.index_add(x, 0, index(ROWS), y, alpha=2),
+    "index_fill": lambda m, x, y, index: m.index_fill(x, 0, index(ROWS), y[0, 0]),
+    "gather": lambda m, x, y, index: m.gather(x, 0, index(PLACES)),
+    "scatter": lambda m, x, y, index: m.scatter(x, 0, index(PLACES), y[:2]),
+    "scatter_add": lambda m, x, y, index: m.scatter_add(x, 0, index(PLACES), y[:2]),
+    "put": lambda m, x, y, index: m.put(x, index([0, -1, 5, 6]), y[0]),
+    "put, adding": lambda m, x, y, index: m.put(x, index([0, -1, 0, 6]), y[0], True),
+    "nonzero": lambda m, x, y, index: m.nonzero(x),
+}
+X = np.array([[3, -5, 7, 0], [3, 6, -1, 7], [1, 2, 5, -3]])
+Y = np.array([[2, -4, 1, 8], [4, 2, 4, -2], [1, 8, -2, 4]])
+
+
+def outcome(name, backend, dtype, namespace=hc.math):
+    return CALLS[name](
+        namespace, backend.array(X, dtype), backend.array(Y, dtype), lambda i: backend.array(i, "int64")
+    )
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    def switch():
+        monkeypatch.setattr(route, "_known", {})
+        for side in (on_numpy, on_torch):
+            monkeypatch.setattr(side, "suits_kernels", lambda args: False)
+
+    return switch
+
+
+def test_the_public_names():
+    assert set(hc.math.__all__) == {name for name in CALLS if hasattr(torch, name)} | {"astype"}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_other_dtypes_get_the_answer_of_torch(name, backend):
+    got, expected = outcome(name, backend, "float32"), outcome(name, Torch, "float32", torch)
+    assert as_numpy(got).dtype == as_numpy(expected).dtype
+    np.testing.assert_allclose(exact(got), exact(expected), rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_halves_get_the_same_bits_without_the_kernels(name, backend, half, without_kernels):
+    expected = outcome(name, backend, half)
+    without_kernels()
+    got = outcome(name, backend, half)
+    assert type(got) is type(expected)
+    assert_same(as_numpy(got), as_numpy(expected))
+
+
+def test_the_backend_rounds_once_too(backend, half, without_kernels):
+    without_kernels()
+    x = in_backend(backend, EVERY_PATTERN.view(half))
+    with np.errstate(all="ignore"):
+        for factor in (1 + 2**-11 + 2**-40, 1 + 2**-8 + 2**-40):
+            assert_rounded(hc.math.mul(x, factor), exact(x) * factor, half)
+        assert_rounded(hc.math.remainder(x, -2), np.remainder(exact(x), -2), half)
+        for number in (1 + 2**-11 + 2**-40, 1 + 2**-8 + 2**-40, 1e39):
+            assert_rounded(hc.math.index_fill(x[:1], 0, [0], number), [number], half)
+            assert_rounded(hc.math.scatter(x[:1], 0, [0], number), [number], half)
+    assert exact(hc.math.sum(backend.array(np.ones((4096, 2)), half), 0)).tolist() == [4096, 4096]
+
+
+def test_empty_inputs(backend, half):
+    x, none = backend.array(X, half), backend.array([], "int64")
+    assert hc.math.add(x[:0], x[0]).shape == hc.math.index_select(x, 0, none).shape == (0, 4)
+    assert_same(hc.math.sum(x[:0], 0), backend.array([0] * 4, half))
+    assert_same(hc.math.index_add(x, 0, none, x[:0]), x)
+    assert hc.math.nonzero(x[:0]).shape == (0, 2)
+
+
+def test_mixed_dtypes_are_promoted_by_the_backend(backend):
+    x, y = backend.array(X), backend.array(Y, "float32")
+    assert_same(hc.math.mul(x, y), x * y)
+    assert_same(hc.math.mul(x, y[0, 0]), x * y[0, 0])
+    assert_same(hc.math.astype(x, backend.dtype("int32")), backend.cast(x, "int32"))
+    assert exact(hc.math.astype(backend.array(3), backend.dtype("float32"))) == 3
+
+
+def test_subclasses_and_other_devices_stay_what_they_are():
+    masked = np.ma.masked_equal(NumPy.array(X), 7)
+    assert hc.math.sum(masked, 1).tolist() == [-2, 8, 5]
+    assert hc.math.mul(masked, 0.1).mask.sum() == 2
+    meta = torch.empty(3, 4, dtype=torch.float16, device="meta")
+    result = hc.math.index_add(meta, 0, torch.empty(3, dtype=torch.int64, device="meta"), meta)
+    assert (result.is_meta, result.dtype) == (True, torch.float16)
+    negated = torch._neg_view(Torch.array(X))
+    assert hc.math.add(negated, 1).tolist() == (1 - X).tolist()
+
+
+def test_transforms_see_the_call():
+    def function(x):
+        x = hc.math.index_fill(hc.math.clamp(hc.math.sub(3, x), 0), -1, [1], 0.1)
+        return hc.math.sum(hc.math.mul(hc.math.index_select(x, -1, torch.tensor(ROWS)), 0.1), -1)
+
+    x = Torch.array(X)
+    expected = function(x)
+    assert_same(torch.vmap(function)(x), expected)
+    assert_same(torch.compile(function, backend="eager", fullgraph=True)(x), expected)
+    with torch.autocast("cpu"):
+        assert_same(function(x), expected)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_gradients_match_torch_and_leave_the_values_alone(name, half, math_kernels):
+    results = []
+    for namespace, dtype in ((hc.math, half), (torch, "float64")):
+        x, y = (tensor(values, dtype).requires_grad_() for values in (X, Y))
+        result = CALLS[name](namespace, x, y, torch.tensor)
+        if result.requires_grad:
+            result.backward(torch.arange(1, result.numel() + 1).reshape(result.shape).to(result.dtype))
+        results.append((result, x.grad, y.grad))
+    assert_same(results[0][0].detach(), outcome(name, Torch, half))
+    for got, expected in zip(*results, strict=True):
+        assert (got is None) == (expected is None)
+        if got is not None:
+            np.testing.assert_allclose(exact(got), exact(expected), rtol=2**-7)
+
+
+def test_gradients_are_summed_wide(half, math_kernels):
+    row = tensor([[1, 1]], half).requires_grad_()
+    hc.math.index_select(row, 0, [0] * 4096).backward(tensor(np.ones((4096, 2)), half))
+    assert row.grad.tolist() == [[4096, 4096]]
+
+
+def test_second_derivatives_and_updates_in_place(math_kernels):
+    x = Torch.array([3, 5]).requires_grad_()
+    y = x.clone()
+    assert hc.math.mul(y, x, out=y) is y
+    (slope,) = torch.autograd.grad(hc.math.dot(y, x), x, create_graph=True)
+    assert slope.tolist() == [27, 75]
+    assert torch.autograd.grad(hc.math.sum(slope), x)[0].tolist() == [18, 30]
+    with pytest.raises(RuntimeError, match="leaf"):
+        hc.math.add(x, 1, out=x)
+
+
+def test_numpy_alone_imports_neither_torch_nor_a_cached_compiler():
+    code = """
+        import sys, numpy as np, halfcat as hc
+        assert hc.math.sum(np.ones(4096, np.float16)) == 4096
+        print("torch" in sys.modules, "numba" in sys.modules)
+    """
+    hc.math.sum(np.ones(2, np.float16))
+    assert run_python(code).split() == ["False", "False"]
+
+
+def test_clamp_has_a_gradient_with_a_bound_beyond_the_type():
+    x = torch.tensor([1, 3], dtype=torch.float16, requires_grad=True)
+    hc.math.clamp(x, -1e9, 2).sum().backward()
+    assert x.grad.tolist() == [1, 0]
