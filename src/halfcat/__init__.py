@@ -1,8 +1,7 @@
 """Fast joins, cuts and batches of NumPy arrays and PyTorch tensors, half precision first."""
 
 from importlib import import_module
-from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from halfcat.batches import Collator, collate
 from halfcat.buffer import Buffer
@@ -37,10 +36,18 @@ __all__ = [
     "stack",
     "unstack",
 ]
-_LOADED_ON_FIRST_USE = ("caffe2", "distributed", "files", "math", "sparse")
+_LAZY_MODULES = ("caffe2", "distributed", "files", "math", "optim", "sparse")
+#: The module of each name that is imported on first use.
+_LAZY_NAMES = {
+    **dict.fromkeys(("ArrayDataset", "Loader", "Ragged", "Shards", "take"), "data"),
+    "enable": "overrides",
+}
 
 
-def __getattr__(name: str) -> ModuleType:
-    if name in _LOADED_ON_FIRST_USE:
+def __getattr__(name: str) -> Any:
+    if name in _LAZY_MODULES:
         return import_module(f"halfcat.{name}")
+    if name in _LAZY_NAMES:
+        value = globals()[name] = getattr(import_module(f"halfcat.{_LAZY_NAMES[name]}"), name)
+        return value
     raise AttributeError(f"module 'halfcat' has no attribute {name!r}")

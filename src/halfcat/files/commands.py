@@ -127,3 +127,6 @@ def _sizes(text: str) -> int | list[int]:
 def split(sizes: str | None, **options: Any) -> None:
     """Cut a .npy or .safetensors file into parts, without loading it."""
     _run(lambda **given: files.split(sizes=None if sizes is None else _sizes(sizes), **given), options)
+
+
+COMMANDS = (cat, split)

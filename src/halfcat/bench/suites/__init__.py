@@ -1,9 +1,8 @@
 """A suite has ``cases(settings)``, which yields ``Case`` objects one at a time, and ``TARGETS``."""
 
-SUITES = (
-    *("joins", "cuts", "tiny", "gradients", "preallocated", "after_torch", "sweep", "startup"),
-    *("loader", "padding", "growth", "math", "sparse", "files", "ranks"),
-)
+from pkgutil import iter_modules
+
 DEFAULT_SUITES = ("joins", "cuts")
 #: What ``--device cuda`` runs.
 CUDA_SUITES = ("cuda",)
+SUITES = tuple(module.name for module in iter_modules(__path__) if module.name not in CUDA_SUITES)
