@@ -1,0 +1,75 @@
+"""``Shards``."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from halfcat.backends import is_tensor
+from halfcat.errors import ShapeError
+from halfcat.joins import cat
+from halfcat.sources.checks import checked_array, checked_rows
+from halfcat.sources.mapped import by_reference
+
+
+class Shards:
+    """Arrays or CPU tensors seen as their join on dim 0, which is never made.
+
+    The shards share a dtype and the shape of a row. Indexing copies the rows that it names.
+    A shard that is a mapped file is pickled as a reference to the file.
+
+    >>> from halfcat.sources import Shards
+    >>> shards = Shards([np.array([[1, 2], [3, 4]]), np.array([[5, 6]])])
+    >>> shards.shape
+    (3, 2)
+    >>> shards[[2, 0]]
+    array([[5, 6],
+           [1, 2]])
+    """
+
+    def __init__(self, arrays: Iterable[Any]) -> None:
+        if hasattr(arrays, "shape") or not isinstance(arrays, Iterable):
+            raise TypeError(f"the shards must be a sequence of arrays, not a {type(arrays).__name__}")
+        pieces: list[Any] = []
+        for i, array in enumerate(arrays):
+            inner = array.arrays if isinstance(array, Shards) else [checked_array(array, f"shard {i}")]
+            pieces += inner
+            first, shard = pieces[0], inner[0]
+            if is_tensor(shard) != is_tensor(first) or shard.dtype != first.dtype:
+                raise TypeError(f"shard {i} has dtype {shard.dtype}, but shard 0 has {first.dtype}")
+            if shard.shape[1:] != first.shape[1:]:
+                rows = f"rows of shape {tuple(shard.shape[1:])}, but shard 0 has {tuple(first.shape[1:])}"
+                raise ShapeError(f"shard {i} has {rows}")
+        if not pieces:
+            raise ShapeError("there are no shards")
+        self.arrays: tuple[Any, ...] = tuple(pieces)
+        #: Shard ``i`` holds the rows from ``offsets[i]`` to ``offsets[i + 1]``.
+        self.offsets = np.cumsum([0, *map(len, pieces)], dtype=np.int64)
+        self.shape: tuple[int, ...] = (int(self.offsets[-1]), *first.shape[1:])
+        self.dtype = first.dtype
+        self.ndim = len(self.shape)
+        self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            index = np.arange(*index.indices(len(self)))
+        rows = checked_rows(index, len(self))
+        flat = rows.ravel()
+        owners = np.searchsorted(self.offsets, flat, "right") - 1
+        parts = [self.arrays[i][row - self.offsets[i]][None] for i, row in zip(owners, flat, strict=True)]
+        return cat(parts or [self.arrays[0][:0]]).reshape((*rows.shape, *self.shape[1:]))[()]
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("shards cannot become one array without a copy")
+        return np.asarray(cat(self.arrays), dtype)
+
+    def __reduce__(self) -> Any:
+        return Shards, (by_reference(self.arrays),)
+
+    def __repr__(self) -> str:
+        return f"Shards({len(self.arrays)} arrays, shape={self.shape}, dtype={self.dtype})"
