@@ -4,9 +4,9 @@ Three operators are enough: torch's ``+``, ``-``, ``add_``, ``to_dense`` and acc
 end in ``add.out``, and its sparse sums start with ``_coalesce``.
 """
 
-import threading
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from halfcat import math as hm
 from halfcat.math.on_torch import HALVES, narrowed
 from halfcat.sparse.entries import wide_sums
 from halfcat.sparse.halves import add_into, merged
+from halfcat.switch import Handle, Switch
 
 Tensor = torch.Tensor
 
@@ -69,36 +70,17 @@ def _dispatch(ours: Callable[..., Any], original: Any, keys: Any, *args: Any, **
     return original.call_boxed(keys, *args, **kwargs) if result is None else result
 
 
-def _register() -> torch.library.Library:
+def _register(undo: ExitStack) -> None:
     library = torch.library.Library("aten", "IMPL")
+    undo.callback(library._destroy)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for (name, key), ours in _KERNELS.items():
             original = torch.library.get_kernel(f"aten::{name}", key)
             library.impl(name, partial(_dispatch, ours, original), key, with_keyset=True)
-    return library
 
 
-_lock = threading.Lock()
-_libraries: list[torch.library.Library] = []
-_handles: set["Handle"] = set()
-
-
-class Handle:
-    """Keeps the kernels in torch. They leave when every handle has been removed, and not before."""
-
-    def remove(self) -> None:
-        """Undo this call of ``enable``. Doing so again does nothing."""
-        with _lock:
-            _handles.discard(self)
-            if _libraries and not _handles:
-                _libraries.pop()._destroy()
-
-    def __enter__(self) -> "Handle":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
+_switch = Switch(_register)
 
 
 def enable() -> Handle:
@@ -111,9 +93,4 @@ def enable() -> Handle:
     ...     (s + s).values()
     tensor([2., 2.], dtype=torch.float16)
     """
-    handle = Handle()
-    with _lock:
-        if not _libraries:
-            _libraries.append(_register())
-        _handles.add(handle)
-    return handle
+    return _switch.turn_on()
