@@ -34,24 +34,6 @@ def test_every_view_is_and_stays_the_repeated_cat(backend, dim, window, dtype, a
         assert_holds(view, backend.cat(inputs[:count], dim)[last])
 
 
-@pytest.mark.parametrize("window", [None, 50])
-def test_small_appends_of_any_layout_need_no_call_to_the_backend(backend, window, kernels_only, monkeypatch):
-    rng, moves, checked = np.random.default_rng(7), [], hc.Buffer._append_checked
-    monkeypatch.setattr(hc.Buffer, "_append_checked", lambda *call: moves.append(checked(*call)))
-    for _ in range(40):
-        shape, inputs = rng.integers(1, 4, rng.integers(1, 5)).tolist(), []
-        dim = int(rng.integers(len(shape)))
-        buffer = hc.Buffer(dim, window=window)
-        moves.clear()
-        for extent in rng.integers(1, 4, 40).tolist():
-            shape[dim] = extent
-            inputs.append(laid_out(rng, backend, shape, "float16", draw_layout(rng, backend, len(shape)))[0])
-            contents = buffer.append(inputs[-1])
-        last = (*[slice(None)] * dim, slice(-window if window else 0, None))
-        assert_holds(contents, backend.cat(inputs, dim)[last])
-        assert len(moves) == 1
-
-
 def test_memory_is_freed_with_the_last_view(backend, any_path):
     buffer = hc.Buffer()
     views = [buffer.append(backend.array([i])) for i in range(3)]

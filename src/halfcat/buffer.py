@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from halfcat.backends import backend_of, is_tensor
-from halfcat.backends.base import DYNAMO, Backend, is_traced
+from halfcat.backends.base import is_traced
 from halfcat.core.shapes import NO_AXIS, Shape, checked_axis, first_difference, is_skipped, piece_shape
 from halfcat.core.status import TINY_BYTES
 from halfcat.errors import CastError, ShapeError
@@ -18,23 +18,6 @@ from halfcat.joins import UNSET, cat, either_name
 GROWTH = 2
 #: The least room that is made. Trades the memory of many short buffers against their first few moves.
 LEAST_BYTES = 32 * 1024
-
-_builtins: dict[Backend, Any] = {}
-
-
-def _compiled_append(backend: Backend) -> Any:
-    """The builtin of ``native``, or None if it does not repay loading yet or cannot run."""
-    if backend not in _builtins:
-        if not backend.note_slow_call() or backend.in_mode():
-            return None
-        from halfcat.jit import loader
-
-        backend.load()
-        _builtins[backend] = None
-        if backend.parameters is not None:
-            unit = loader.load("halfcat.buffer.native", f"{backend.name}_unit", *backend.parameters)
-            _builtins[backend] = loader.builtin("append", unit["append"])
-    return _builtins[backend]
 
 
 def _storage_for(x: Any, shape: Shape, dtype: Any) -> tuple[Any, Any]:
@@ -102,7 +85,6 @@ class Buffer:
         # The start and end of the contents on the storage's axis. Nothing before the end is written again.
         self._span = [0, 0]
         self._axis = self._capacity = 0
-        self._compiled: Any = None
         self._before: tuple[slice, ...] = ()
         # The outline of the last input, if another such can skip the checks.
         self._usual: tuple[Any, ...] | None = None
@@ -120,18 +102,12 @@ class Buffer:
 
     def append(self, x: Any) -> Any:
         """Add ``x`` at the end of ``dim`` and return ``data``. After an error the buffer is as it was."""
-        if not (DYNAMO in sys.modules and is_traced()) and self._compiled:
-            contents = self._compiled(x, self._storage, self._span, self._axis, self._window)
-            if contents is not None:
-                return contents
         x, (start, end) = _checked(x), self._span
         if _outline(x) == self._usual and (stop := end + x.shape[self._axis]) <= self._capacity:
             self._writer[(*self._before, slice(end, stop))] = x
             self._span = [max(start, stop - self._window), stop]
         else:
             self._append_checked(x)
-        if not (is_traced() or self._compiled) and getattr(self._storage, "is_cpu", True):
-            self._compiled = _compiled_append(backend_of(self._storage))
         return self.data
 
     def _fitted(self, x: Any) -> tuple[Any, int]:
