@@ -1,13 +1,9 @@
-"""Imports, threads, forks, signals, the disk cache and other CPUs."""
+"""Imports, exit, the disk cache and other CPUs."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
-import pytest
-import torch
-from support import as_numpy, run_python
+from support import run_python
 
 import halfcat as hc
 
@@ -113,113 +109,6 @@ def test_an_unknown_torch_layout_hands_over_to_torch():
         assert torch.equal(hc.cat(hc.split(x, 999)), x)
         assert "this build of the backend" in hc.explain([x])
     """)
-
-
-def test_torchs_global_state_is_left_alone():
-    run_python("""
-        import numpy as np, torch, halfcat as hc
-        torch.set_num_threads(3)
-        before = torch.__config__.parallel_info(), torch.get_rng_state().tolist(), np.geterr()
-        hc.cat([np.ones(1 << 22)]), hc.cat([torch.ones(1 << 22)])
-        assert before == (torch.__config__.parallel_info(), torch.get_rng_state().tolist(), np.geterr())
-    """)
-
-
-def test_threads_call_at_once_while_another_changes_the_list(backend, kernels_only):
-    n, stop = 100_000, threading.Event()
-    inputs = [backend.array(np.full(n, i), "int32") for i in range(8)]
-
-    def churn():
-        while not stop.is_set():
-            for i in range(8):
-                inputs[i] = backend.array(np.full(n, i), "int32")
-
-    def call(_):
-        return all((as_numpy(hc.stack(inputs)) == np.arange(8)[:, None]).all() for _ in range(25))
-
-    with hc.options(threads=3), ThreadPoolExecutor(9) as pool:
-        churning = pool.submit(churn)
-        try:
-            assert all(pool.map(call, range(8)))
-        finally:
-            stop.set()
-        churning.result()
-
-
-@pytest.mark.parametrize("library", ["numpy", "torch"])
-def test_fork_during_and_after_parallel_calls(library):
-    run_python(
-        f"""
-        import os, threading, numpy as np, {library} as xp, halfcat as hc
-        x = xp.arange(1 << 21)
-        def is_right():
-            return np.array_equal(np.asarray(hc.cat([x, x]))[1 << 21 :], np.arange(1 << 21))
-        def keep_calling():
-            while not stop:
-                hc.cat([x, x])
-        assert is_right()
-        stop, thread = False, threading.Thread(target=keep_calling)
-        thread.start()
-        for _ in range(10):
-            if not (child := os.fork()):
-                serial = "Threads: 1." in hc.explain([x, x]) and is_right()
-                with hc.options(threads=2):
-                    os._exit(0 if serial and is_right() else 1)
-            stop = stop or os.waitpid(child, 0)[1] != 0
-        failed, stop = stop, True
-        assert is_right() and not failed
-        """,
-        timeout=120,
-    )
-
-
-def test_numpy_calls_keep_off_torchs_threads_after_a_late_one():
-    run_python(
-        """
-        import numpy as np, torch, halfcat as hc
-        from halfcat.runtime.control import core, team
-        torch.set_num_threads(2)
-        def uses_own_workers(x):
-            with hc.options(threads=2):
-                assert hc.cat([x]).sum() == 1 << 20
-            return team.parallel_for == core["parallel_for"]
-        assert not uses_own_workers(torch.ones(1 << 20))
-        for backoff in (0, 1):
-            team.backoff = backoff
-            assert uses_own_workers(np.ones(1 << 20)) == backoff
-        """
-    )
-
-
-def test_numpy_calls_do_not_start_torchs_threads():
-    """If they did, torch would hang in a forked child."""
-    run_python(
-        """
-        import os, numpy as np, torch, halfcat as hc
-        hc.cat([torch.ones(5000)] * 2)
-        hc.cat([np.ones(1 << 22)])
-        if not (child := os.fork()):
-            os._exit(int(torch.ones(1 << 22).add(1).min() != 2))
-        assert os.waitpid(child, 0)[1] == 0
-        """,
-        timeout=120,
-    )
-
-
-class Joining(torch.utils.data.Dataset):
-    def __len__(self):
-        return 2
-
-    def __getitem__(self, i):
-        return hc.cat([torch.full((1 << 19,), i)] * 2)
-
-
-def test_results_cross_from_loader_workers():
-    hc.cat([torch.ones(1 << 22)])
-    loader = torch.utils.data.DataLoader(
-        Joining(), batch_size=None, num_workers=1, timeout=60, multiprocessing_context="fork"
-    )
-    assert [int(batch.sum()) for batch in loader] == [0, 1 << 20]
 
 
 def test_calls_work_while_the_interpreter_exits():

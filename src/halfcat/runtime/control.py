@@ -3,23 +3,20 @@
 import ctypes
 import os
 import sys
-import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from halfcat import settings
-from halfcat.runtime import state
+from halfcat.runtime import cores, state, torch_probe
 
 #: The recycled memory's share of what the process may use, unless the user sets a bound.
 CACHE_SHARE = 16
 
-team, pool = state.Team(), state.Pool()
+team, openmp, pool = state.Team(), state.OpenMP(), state.Pool()
 #: The addresses of the core's C functions, by name. Empty until ``start``.
 core: dict[str, int] = {}
 
-_forked = _torch_team_started = False
-_torch_parallel_for = 0
+_forked = False
 
 
 def _usable_memory() -> int:
@@ -33,21 +30,11 @@ def _usable_memory() -> int:
     return min(limit for limit in limits if limit > 0)
 
 
-def _usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return max(min(cores, int(asked)), 1) if asked.isdecimal() else cores
-
-
-_cores = _usable_cores()
-
-
 def _follow_settings() -> None:
-    global _cores
-    _cores = _usable_cores()
     limit = settings.current.cache_bytes
     pool.limit = _usable_memory() // CACHE_SHARE if limit == settings.AUTOMATIC else limit
     _trim(pool.limit)
+    _set_thread_limit()
 
 
 def _trim(limit: int) -> None:
@@ -61,9 +48,10 @@ def empty_cache() -> None:
 
 
 def _after_fork() -> None:
-    global _forked, _torch_parallel_for
-    _forked, _torch_parallel_for = True, 0
-    team.workers = team.busy[0] = team.slots[0] = 0
+    global _forked
+    _forked = True
+    team.size = team.busy[0] = team.slots[0] = openmp.pool_offset = 0
+    _set_thread_limit()
     empty_cache()  # the blocks are the parent's too, and each would be copied when written
     pool.held[0] = 0
 
@@ -72,71 +60,58 @@ if os.name == "posix":
     os.register_at_fork(after_in_child=_after_fork)
 
 
-class _ThreadState(threading.local):
-    #: Set by code that runs on several threads already, whose calls would only take cores from each other.
-    serial = False
+def _python_api(name: str, *arguments: int) -> int:
+    word = ctypes.c_ssize_t
+    return ctypes.PYFUNCTYPE(word, *[word] * len(arguments))((name, ctypes.pythonapi))(*arguments)
+
+
+team.serial_key = _python_api("PyThread_tss_alloc")
+_python_api("PyThread_tss_create", team.serial_key)
+
+
+class _ThreadState:
+    """Each thread sees its own values. They are in C's thread-local storage, which needs no GIL to read."""
+
+    @property
+    def serial(self) -> bool:
+        """Set by code that runs on several threads already, whose calls would take cores from each other."""
+        return bool(_python_api("PyThread_tss_get", team.serial_key))
+
+    @serial.setter
+    def serial(self, value: bool) -> None:
+        _python_api("PyThread_tss_set", team.serial_key, value)
 
 
 this_thread = _ThreadState()
 
 
+def _set_thread_limit() -> None:
+    team.follows_torch = settings.current.threads == settings.AUTOMATIC
+    if _forked:  # a forked child is usually one of many workers
+        team.limit = 1 if team.follows_torch else settings.current.threads
+        return
+    bound = cores.openmp_places()
+    openmp.largest = cores.usable(bound)
+    team.limit = openmp.largest if team.follows_torch else settings.current.threads
+    team.cpus[:] = [sum(1 << cpu % 64 for cpu in bound if cpu // 64 == i) for i in range(len(team.cpus))]
+    team.has_cpus = bool(bound)
+
+
 def thread_limit() -> int:
-    """The most threads that a call may use now."""
+    """The most threads that a call may use now: what ``threads.thread_limit`` gives compiled code."""
     if this_thread.serial:
         return 1
-    if settings.current.threads != settings.AUTOMATIC:
-        return settings.current.threads
-    if _forked:  # a forked child is usually one of many workers
-        return 1
-    return min(_cores, _torch_threads() or _cores)
+    share_torch_threads()
+    # torch has no such function while it is half imported or torn down.
+    torch_threads = getattr(sys.modules.get("torch"), "get_num_threads", int)()
+    return min(team.limit, torch_threads) if team.follows_torch and torch_threads else team.limit
 
 
-def _torch_threads() -> int:
-    """0 if torch is not imported, or is half-way in or out."""
-    return getattr(sys.modules.get("torch"), "get_num_threads", int)()
-
-
-def share_torch_threads(parallel_for: int) -> None:
-    """Offer torch's threads, which spin after each of its operations and would crowd ours.
-
-    Not in a child process, where torch's OpenMP team hangs if it was inherited through a fork.
-    """
-    global _torch_parallel_for
-    multiprocessing = sys.modules.get("multiprocessing")
-    if not _forked and not (multiprocessing and multiprocessing.parent_process()):
-        _torch_parallel_for = parallel_for
-
-
-def choose_pool(wanted: int) -> int:
-    """Called by compiled code: choose the team for a call, and return how many threads it may use."""
-    global _torch_team_started
-    # For the same reason, NumPy arrays may use torch's team but never be the ones to start it.
-    may_use_torch = _torch_parallel_for and (team.for_torch or (_torch_team_started and not team.backoff))
-    team.backoff = max(team.backoff - 1, 0)
-    threads = min(wanted, thread_limit())
-    if may_use_torch and 1 < threads <= _torch_threads():
-        _torch_team_started, team.parallel_for = True, _torch_parallel_for
-        return threads
-    if team.workers < threads - 1 and not sys.is_finalizing():
-        _start_workers(threads - 1)
-    team.parallel_for = core["parallel_for"]
-    return threads
-
-
-def _start_workers(count: int) -> None:
-    from halfcat.jit import loader
-
-    def api(name: str, *argtypes: type) -> Any:
-        return ctypes.PYFUNCTYPE(ctypes.c_ssize_t, *argtypes)((name, ctypes.pythonapi))
-
-    word = ctypes.c_ssize_t
-    with loader.lock:
-        for worker in range(team.workers, count):
-            team.alarms[worker], team.asleep[worker] = api("PyThread_allocate_lock")(), 0
-            api("PyThread_acquire_lock", word, word)(team.alarms[worker], 0)
-            # A thread that fails to start leaves its slot to the others.
-            api("PyThread_start_new_thread", word, word)(core["serve"], worker)
-            team.workers = worker + 1
+def share_torch_threads() -> None:
+    """If torch is imported, let compiled code follow its thread count and use its team."""
+    if not openmp.get_num_threads:
+        torch_probe.describe(openmp)
+    _set_thread_limit()
 
 
 def start() -> None:
@@ -146,16 +121,16 @@ def start() -> None:
     with loader.lock:
         if core:
             return
-        shared = {"team": team, "pool": pool, "settings": settings.current}
+        shared = {"team": team, "openmp": openmp, "pool": pool, "settings": settings.current}
         for name, struct in shared.items():
             loader.publish(f"halfcat_{name}", struct)
-        loader.publish_object("halfcat_choose_pool", choose_pool)
         functions: dict[str, int] = {}
         for name in ("pool", "threads"):
             functions |= loader.load(f"halfcat.runtime.{name}", f"{name}_unit")
         for name, address in functions.items():
             loader.publish(f"halfcat_{name}", address)
-        team.take_tasks = functions["take_tasks"]
+        team.serve, team.take_tasks = functions["serve"], functions["take_tasks"]
         core.update(functions)
         settings.listeners.append(_follow_settings)
         _follow_settings()
+        share_torch_threads()

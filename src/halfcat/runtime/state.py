@@ -13,21 +13,50 @@ POOLED_BYTES = 512 * 1024
 MAPPED_BYTES = 32 * 1024 * 1024
 
 Atomic = c_int64 * 1
+#: A ``cpu_set_t``: a bit for each of 1,024 CPUs.
+CpuSet = c_int64 * 16
+
+
+class Worker(Structure):
+    """One of halfcat's own threads, on a cache line of its own."""
+
+    _fields_ = (
+        ("asleep", Atomic),
+        ("working", Atomic),
+        *words("thread", "alarm"),  # its pthread_t, and the lock that it sleeps on
+        *words("due"),  # when it was woken, or its nap ended
+        *words("preempted"),  # set by a caller that found it without a core in the middle of a job
+        ("padding", c_int64 * 2),
+    )
 
 
 class Team(Structure):
-    """halfcat's own worker threads, and the addresses that parallel work goes through."""
+    """halfcat's own workers and the job that they are offered. Times are in nanoseconds."""
 
     _fields_ = (
-        *words("parallel_for", "take_tasks"),
-        *words("for_torch"),  # whether the array that was last described is a tensor
-        *words("backoff"),  # calls on NumPy arrays that are yet to keep off torch's threads
+        *words("serve", "take_tasks"),  # addresses of compiled functions
+        *words("limit", "follows_torch"),  # the most threads for a call, and whether torch's count lowers it
+        *words("serial_key"),  # of the thread-local value behind `control.this_thread.serial`
+        *words("has_cpus"),  # whether workers run on `cpus`, and not on those of the thread that starts them
+        ("cpus", CpuSet),
+        *words("burst", "burst_ends"),  # the work of calls in close succession, and its deadline
         ("busy", Atomic),
         ("slots", Atomic),
         ("done", Atomic),
-        *words("function", "context", "workers"),
-        ("asleep", c_int64 * MAX_THREADS),
-        ("alarms", c_int64 * MAX_THREADS),
+        *words("tasks", "spin_until", "size"),
+        ("workers", Worker * MAX_THREADS),
+    )
+
+
+class OpenMP(Structure):
+    """The way to torch's OpenMP team. An address or offset is 0 where it is not known."""
+
+    _fields_ = (
+        *words("get_num_threads", "in_parallel", "parallel_for"),
+        *words("pool_offset"),  # from a thread's pthread_t to its pointer to a GompPool
+        *words("largest"),  # a larger team would exceed the process's cores or CPU quota
+        *words("checksum"),  # of the GompPool, when it was last seen
+        *words("usable_until", "backoff_until", "sampled"),
     )
 
 

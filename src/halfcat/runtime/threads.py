@@ -1,12 +1,11 @@
-"""Compiled: the one gate for parallel work, and halfcat's own workers.
+"""Compiled: the one gate for parallel work.
 
-Work runs through a ``parallel_for(begin, end, grain, function, context)``: torch's or the one here
-(``runtime.choose_pool`` chooses). Each thread starts on its own share of the tasks and then takes from the
+A job runs on torch's team if that is spinning, on halfcat's own workers if it repays waking them, and
+otherwise on the caller alone. Each thread starts on its own share of the tasks and then takes from the
 others' shares, so a thread that wakes late or not at all costs only its help.
 """
 
-from ctypes import Structure, c_int64
-from time import CLOCK_MONOTONIC
+from ctypes import Structure, c_int64, c_uint32
 from typing import Any
 
 from halfcat.core.table import words
@@ -17,36 +16,33 @@ from halfcat.jit.system import (
     atomic_add,
     atomic_load,
     atomic_swap,
-    box,
     call,
-    call_with,
-    compare_and_swap,
-    decref,
     extern,
     fence,
-    imax,
     imin,
     release_gil,
-    symbol,
     udiv,
-    unbox,
 )
-from halfcat.runtime.state import MAX_THREADS, Atomic, Team
+from halfcat.runtime.posix import MICROSECOND, now
+from halfcat.runtime.state import MAX_THREADS, Atomic
+from halfcat.runtime.torch_team import is_spinning, note_job, run_on_torch_team, the_openmp
+from halfcat.runtime.workers import LATE, run_on_workers, serve, the_team
 
-#: Yields before an idle worker sleeps, about a millisecond. Trades idle CPU time against a 50 µs wake-up.
-PATIENCE = 4000
 #: The last tasks of a thread that is at work are left to it. Their memory is likely to be in its cache from
 #: the call before, and would travel there and back on every call.
 LEFT_TO_OWNER = 2
-#: A thread that arrives this many nanoseconds late has waited for a core, and torch's team waits with it.
-#: That many of the next calls on NumPy arrays then use halfcat's own workers, which wait for nobody.
-LATE, BACKOFF_CALLS = 2_000_000, 1000
+#: The work, in the units of ``wanted``, of a call or a burst of calls that repays waking one more worker.
+WAKE_WORK = 8
+#: A call continues a burst if the pause before it is no longer than the last call took, plus the first of
+#: these and at most the second. Workers spin for that long. Trades CPU time against a wake-up.
+LEAST_PAUSE, LONGEST_PAUSE = 20 * MICROSECOND, 300 * MICROSECOND
+FOREVER = 2**62
 
 
 class Share(Structure):
     """One thread's tasks, on cache lines of their own."""
 
-    _fields_ = (("next", Atomic), *words("end", "arrived"), ("claimed", Atomic), ("padding", c_int64 * 12))
+    _fields_ = (("next", Atomic), *words("end", "finished"), ("claimed", Atomic), ("padding", c_int64 * 12))
 
 
 class Tasks(Structure):
@@ -57,72 +53,14 @@ class Tasks(Structure):
     )
 
 
-the_team, choose_pool = symbol("halfcat_team", Team), symbol("halfcat_choose_pool")
-new_moment, read_clock = on_stack(c_int64, 2), extern("clock_gettime", 32)
-new_tasks, as_tasks = on_stack(Tasks), pointer_to(Tasks)
-wait, wake = extern("PyThread_acquire_lock"), extern("PyThread_release_lock")
-step_aside = extern("sched_yield")
-
-
-@compiled
-def now() -> int:
-    """In nanoseconds."""
-    moment = new_moment()
-    read_clock(CLOCK_MONOTONIC, moment)
-    return moment[0] * 1_000_000_000 + moment[1]
-
-
-@compiled
-def wake_workers(slots: int) -> None:
-    """Wake at most two sleepers for the open slots. They wake the rest, so no thread pays for them all."""
-    team, left = the_team(), imin(slots, 2)
-    for worker in range(team.workers):
-        if left and team.asleep[worker] and atomic_swap(address_of(team.asleep) + 8 * worker, 0):
-            wake(team.alarms[worker])
-            left -= 1
-
-
-@compiled
-def serve(worker: int) -> int:
-    """The life of a worker. It has no Python state and ends with the process."""
-    team, idle = the_team(), 0
-    while worker >= 0:
-        slot = atomic_load(team.slots)
-        if slot and compare_and_swap(team.slots, slot, slot - 1):
-            call(team.function, slot, slot + 1, team.context)
-            atomic_add(team.done, 1)
-            idle = 0
-        elif idle < PATIENCE:
-            step_aside()
-            idle += 1
-        else:
-            atomic_swap(address_of(team.asleep) + 8 * worker, 1)
-            wait(team.alarms[worker], 1)
-            wake_workers(imax(atomic_load(team.slots) - 1, 0))
-            idle = 0
-    return 0
-
-
-@compiled
-def parallel_for(begin: int, end: int, grain: int, function: int, context: int) -> int:
-    """Offer slots 1 to ``end - 1`` to the workers and take slot 0; alone, if another call has the team."""
-    team = the_team()
-    if not compare_and_swap(team.busy, 0, 1):
-        return call(function, 0, 1, context)
-    team.function, team.context, team.done[0] = function, context, 0
-    atomic_swap(team.slots, end - 1)
-    wake_workers(end - 1)
-    call(function, 0, 1, context)
-    taken = end - 1 - atomic_swap(team.slots, 0)
-    while atomic_load(team.done) < taken:
-        step_aside()
-    return atomic_swap(team.busy, 0)
+new_tasks, as_tasks, new_count = on_stack(Tasks), pointer_to(Tasks), on_stack(c_uint32)
+thread_local = extern("PyThread_tss_get")
 
 
 @compiled
 def take_tasks(slot: int, end: int, address: int) -> int:
+    """One thread's part of a job. The arguments are those that torch's ``parallel_for`` passes."""
     tasks = as_tasks(address)
-    tasks.shares[slot].arrived = now()
     atomic_swap(tasks.shares[slot].claimed, 1)
     for k in range(tasks.threads):
         share = tasks.shares[(slot + k) % tasks.threads]
@@ -131,43 +69,86 @@ def take_tasks(slot: int, end: int, address: int) -> int:
             if task >= share.end:
                 break
             call(tasks.function, tasks.context, task)
+    if slot == 0:
+        tasks.shares[0].finished = now()
     fence()
     return 0
 
 
 @compiled
-def run_tasks(function: int, context: int, count: int, wanted: int) -> int:
-    """Call ``function(context, task)`` for each task below ``count``, on at most ``wanted`` threads.
-
-    The caller holds the GIL, which is released meanwhile. Nonzero, with a Python exception set and no
-    task run, on failure.
-    """
-    team, tasks, threads = the_team(), new_tasks(), 1
-    if imin(wanted, count) > 1:
-        request = box(imin(imin(wanted, count), MAX_THREADS))
-        answer = call_with(choose_pool(), request)
-        decref(request)
-        if answer == 0:
-            return 1
-        threads = unbox(answer)
-        decref(answer)
-    tasks.function, tasks.context, tasks.threads = function, context, threads
+def share_out(tasks: Tasks, count: int, threads: int) -> None:
+    tasks.threads = threads
     for k in range(threads):
         share = tasks.shares[k]
         share.next[0], share.end = udiv(count * k, threads), udiv(count * (k + 1), threads)
-        share.claimed[0] = share.arrived = 0
-    chosen, for_numpy = team.parallel_for, team.for_torch == 0
-    state = release_gil()
-    if threads > 1:
-        call(chosen, 0, threads, 1, team.take_tasks, tasks)
+        share.claimed[0] = 0
+
+
+@compiled
+def torch_threads() -> int:
+    """``torch.get_num_threads()``, or 0 without torch."""
+    openmp, count = the_openmp(), new_count()
+    count[0] = 0
+    if openmp.get_num_threads:
+        call(openmp.get_num_threads, count)
+    return count[0]
+
+
+@compiled
+def thread_limit() -> int:
+    """The most threads that a call on this thread may use now."""
+    team, in_parallel = the_team(), the_openmp().in_parallel
+    if team.limit == 1 or thread_local(team.serial_key) or (in_parallel and call(in_parallel) & 1):
+        return 1
+    count = torch_threads() if team.follows_torch else 0
+    return imin(count if count else MAX_THREADS, team.limit)
+
+
+@compiled
+def run_tasks_nogil(function: int, context: int, count: int, wanted: int) -> int:
+    """Call ``function(context, task)`` for each task below ``count``, on at most ``wanted`` threads.
+
+    ``wanted`` also measures the job: one for each 5 µs or so on one thread. Any thread may call this, with
+    or without the GIL, which it leaves as it is. Returns 0.
+    """
+    team, tasks, threads = the_team(), new_tasks(), imin(wanted, count)
+    tasks.function, tasks.context = function, context
+    threads = imin(threads, thread_limit()) if threads > 1 else 1
+    if threads == 1:
+        share_out(tasks, count, 1)
+        return call(team.take_tasks, 0, 1, tasks)
+
+    start, size = now(), torch_threads()
+    in_burst = start < team.burst_ends
+    team.burst = wanted + (team.burst if in_burst else 0)
+    on_torch_team = threads <= size and is_spinning(size, start)
+    threads = threads if on_torch_team else imin(threads, 1 + udiv(team.burst, WAKE_WORK))
+    share_out(tasks, count, threads)
+    if on_torch_team:
+        run_on_torch_team(team.take_tasks, address_of(tasks), threads)
+    elif threads > 1:
+        team.spin_until = FOREVER if in_burst else 0
+        run_on_workers(address_of(tasks), threads)
     else:
         call(team.take_tasks, 0, 1, tasks)
+
+    end = now()
+    team.burst_ends = end + imin(LEAST_PAUSE + end - start, LONGEST_PAUSE)
+    team.spin_until = team.burst_ends if in_burst and not on_torch_team else 0
+    if on_torch_team:
+        waited = end - tasks.shares[0].finished
+        note_job(end, waited if waited > LATE + ((end - start) >> 2) else 0, team.burst_ends)
+    return 0
+
+
+@compiled
+def run_tasks(function: int, context: int, count: int, wanted: int) -> int:
+    """``run_tasks_nogil`` for a caller that holds the GIL, which is released meanwhile. Returns 0."""
+    state = release_gil()
+    run_tasks_nogil(function, context, count, wanted)
     acquire_gil(state)
-    for k in range(1, threads if for_numpy else 0):
-        if tasks.shares[k].arrived - tasks.shares[0].arrived > LATE:
-            team.backoff = BACKOFF_CALLS
     return 0
 
 
 def threads_unit() -> list[Any]:
-    return [serve, parallel_for, take_tasks, run_tasks]
+    return [serve, take_tasks, run_tasks, run_tasks_nogil]

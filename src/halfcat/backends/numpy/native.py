@@ -12,7 +12,6 @@ from halfcat.core.table import NUMBER_SHIFT, WIDTH_MASK, Table, View, words
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import pointer_to
 from halfcat.jit.system import PyObject, decref, extern, prefetch, symbol
-from halfcat.runtime.threads import the_team
 
 SWAPPED = ord(">" if sys.byteorder == "little" else "<")
 WRITEABLE = 0x400
@@ -64,7 +63,7 @@ def describe(address: int, view: View, mode: int) -> int:
         return UNSUPPORTED_DTYPE
     view.dtype_code = the_dtypes().by_number[descr.number]
     view.address, view.rank, view.sizes, view.strides = array.data, array.rank, array.sizes, array.strides
-    view.unit, view.order, the_team().for_torch = 1, 0, 0
+    view.unit, view.order = 1, 0
     if mode & CUT and not array.flags & WRITEABLE:
         return UNSUPPORTED_OUT
     return OK if view.dtype_code else UNSUPPORTED_DTYPE

@@ -1,6 +1,5 @@
 """torch's dtypes and rules, and the work that torch does itself."""
 
-import ctypes
 import math
 from functools import cache
 from importlib import import_module
@@ -134,8 +133,7 @@ class TorchBackend(Backend):
         }
         for name, value in objects.items():
             loader.publish_object(f"halfcat_torch_{name}", value)
-        loader.publish("halfcat_team", control.team)
-        control.share_torch_threads(ctypes.cast(library.torch_parallel_for, ctypes.c_void_p).value or 0)
+        control.share_torch_threads()
         return (found,)
 
     def dtype_codes(self) -> dict[Any, int]:

@@ -26,9 +26,7 @@ FUNCTIONS = {
     "grad_enabled": "aoti_torch_grad_mode_is_enabled",
     "empty_strided": "aoti_torch_empty_strided",
     "reinterpret": "aoti_torch__reinterpret_tensor",
-    "narrow": "aoti_torch_aten_narrow",
     "delete": "aoti_torch_delete_tensor_object",
-    "parallel_for": "torch_parallel_for",
     # The two C++ functions that every torch extension links against.
     "requires_grad": "_ZNK3c1010TensorImpl13requires_gradEv",
     "wrap": "_Z16THPVariable_WrapRKN2at10TensorBaseE",

@@ -35,7 +35,6 @@ from halfcat.jit.system import (
     symbol,
     unbox,
 )
-from halfcat.runtime.threads import the_team
 
 CPU, NO_INDEX = 0, -1
 CHANNELS_LAST = 1
@@ -47,7 +46,6 @@ def shim(name: str, result_bits: int = 32) -> Any:
 
 mutable_data = shim("mutable_data")
 empty_strided, reinterpret, delete = shim("empty_strided"), shim("reinterpret"), shim("delete")
-narrow = shim("narrow")
 grad_enabled, requires_grad, wrap = shim("grad_enabled", 8), shim("requires_grad", 8), shim("wrap", 64)
 take, deleter = extern("halfcat_take"), symbol("halfcat_give")
 the_dtypes = symbol("halfcat_torch_elements", DtypeTable)
@@ -157,7 +155,7 @@ def natives(offsets: Offsets) -> tuple[Any, ...]:
         strides = words_at(address_of(sizes) + 8 * imax(rank, INLINE_RANK))
         view.dtype_code, view.unit = dtype_code, dtype_code & WIDTH_MASK
         view.address = storage[data_at] + impl[offset_at] * view.unit
-        view.rank, view.sizes, view.strides, the_team().for_torch = rank, sizes, strides, 1
+        view.rank, view.sizes, view.strides = rank, sizes, strides
         view.order = CHANNELS_LAST if 4 <= rank <= 5 and is_channels_last(view) else 0
         last, empty, repeats = impl[offset_at], False, False
         for d in range(rank):
