@@ -1,5 +1,6 @@
 """``collate`` and ``Collator`` in one process."""
 
+import copy
 import pickle
 from collections import OrderedDict, UserDict, UserList, defaultdict, deque, namedtuple
 from dataclasses import dataclass
@@ -164,7 +165,7 @@ def test_types_registered_with_torch_are_honoured(monkeypatch):
         ([(1, 2), None], TypeError, "sample 1 has type NoneType, but sample 0 has tuple"),
         ([{"a": 1}, {"a": "x"}], TypeError, "field 'a', sample 1 has type str, but sample 0 has int"),
         ([{"a": np.ones(1)}, {"a": None}], TypeError, "field 'a', sample 1 has type NoneType"),
-        ([{"a": None}], TypeError, "field 'a', sample 0 has type NoneType"),
+        ([{"a": None}, {"a": 1}], TypeError, "field 'a', sample 0 has type NoneType"),
         ([{"a": np.array(["x"])}], TypeError, "(?s)dtype <U1 cannot be converted to torch.*field 'a'"),
         ([{"a": 2**70}], (RuntimeError, ValueError), "(?s)Overflow.*field 'a'"),
         ({"a": [1, 2]}, TypeError, "a sequence of samples, not a dict"),
@@ -206,6 +207,85 @@ def test_lists_of_numbers_are_padded_as_sequences():
     assert [part.tolist() for part in batch["pair"]] == [[[1, 0], [1, 1]], [1, 2]]
 
 
+@pytest.mark.parametrize("to", ["torch", "numpy"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [[2**53 + 1, 2**63 + 1], [7]],
+        [[2**63], [7]],
+        [[[2**64, 1]], [[7]]],
+        [(-1, 2**63), (7,)],
+        [[True, 2**63], [7]],
+        [[np.uint64(2**63 + 1)], [7]],
+    ],
+)
+def test_integers_beyond_int64_are_refused_and_not_rounded(rows, to):
+    with pytest.raises(OverflowError):
+        hc.Collator(pad=0, to=to)(rows)
+
+
+def test_mixed_kinds_of_large_integers_stay_exact():
+    big, collator = 2**62 + 1, hc.Collator(pad=0, to="numpy")
+    assert collator([[[np.uint64(big), -1]], [[np.uint64(3)]]]).tolist() == [[[big, -1]], [[3, 0]]]
+    assert collator([True, np.uint64(big), -1]).tolist() == [1, big, -1]
+    assert collator([[np.uint64(2**63 + 1)], []]).tolist() == [[2**63 + 1], [0]]
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong", "right"),
+    [
+        ("attention_mask", 50256, 0),
+        ("decoder_attention_mask", 1, 0),
+        ("labels", 0, -100),
+        ("token_type_ids", 50256, 0),
+        ("special_tokens_mask", 0, 1),
+        ("padding_mask", 50256, 0),
+    ],
+)
+def test_one_fill_is_refused_where_it_would_be_wrong(name, wrong, right):
+    samples = [{"text": {name: row}} for row in ([1, 1], [1])]
+    for pad in (wrong, {"text": wrong}):
+        with pytest.raises(ValueError, match=f"pad={{.*'{name}': {right}}}"):
+            hc.Collator(pad=pad)(samples)
+    for pad, fill in ((right, right), ({name: wrong}, wrong)):
+        assert hc.Collator(pad=pad)(samples)["text"][name].tolist() == [[1, 1], [1, fill]]
+    assert hc.Collator(pad=wrong)([{name: [1, 1]}] * 2)[name].tolist() == [[1, 1]] * 2
+    assert hc.Collator(pad=wrong)([{name: 1}] * 2)[name].tolist() == [1, 1]
+
+
+def test_a_fill_of_none_is_an_error_that_says_so():
+    with pytest.raises(TypeError, match="fill of None for field 'input_ids'"):
+        hc.Collator(pad={"input_ids": None})
+
+
+@pytest.mark.parametrize("to", ["torch", "numpy"])
+@pytest.mark.parametrize("empty", [torch.tensor([]), np.array([]), [], ()], ids=repr)
+def test_an_empty_sample_takes_the_dtype_and_rank_of_the_others(backend, empty, to):
+    collator = hc.Collator(pad=-1, to=to, dtype="float16")
+    for boxes in (backend.array([[2**40 + 1, 2]], "int64"), [[2**40 + 1, 2]]):
+        assert_same(as_numpy(collator([empty, boxes])), np.array([[[-1, -1]], [[2**40 + 1, 2]]]))
+        assert_same(as_numpy(collator([boxes, empty])), np.array([[[2**40 + 1, 2]], [[-1, -1]]]))
+
+
+def test_tuples_of_numbers_are_padded_as_lists_are():
+    batch = hc.Collator(pad=0)(
+        [{"a": (1, 2), "b": ((1, 2),), "c": Point(1, 2)}, {"a": (3,), "b": ((3, 4),), "c": Point(3, 4)}]
+    )
+    assert (batch["a"].tolist(), batch["b"].tolist()) == ([[1, 2], [3, 0]], [[[1, 2]], [[3, 4]]])
+    assert batch["c"].x.tolist() == [1, 3]
+
+
+def test_a_field_that_is_none_in_every_sample_is_carried_along():
+    assert hc.collate([{"a": None, "b": ("x", None)}] * 2) == {"a": None, "b": [("x", "x"), None]}
+
+
+def test_a_finished_batch_passes_through():
+    batch = {"inputs": {"x": torch.ones(3, 2)}, "names": ["a", "b", "c"]}
+    assert hc.collate(batch) is batch
+    with pytest.raises(TypeError, match="sequence of samples"):
+        hc.Collator(dtype="float16")(batch)
+
+
 def test_padding_errors_name_the_field(backend):
     with pytest.raises(
         hc.ShapeError, match=r"field 'a', sample 1 has shape \(1, 1\), but sample 0 has \(2,\)"
@@ -240,6 +320,31 @@ def test_a_collator_survives_pickling(dtype):
     assert collator([{"x": np.zeros(1)}, {"x": np.zeros(2)}])["x"].tolist() == [[1, 0], [0, 0]]
 
 
+class Tagged(hc.Collator):
+    def __init__(self, tag):
+        super().__init__(pad={}, multiple=2, mask="mask")
+        self.tag = tag
+
+
+def test_pickles_name_the_public_path_and_a_version(monkeypatch):
+    content = pickle.dumps(hc.Collator(pack=True))
+    assert b"halfcat." not in content and b"version" in content
+    assert "pack=True" in repr(pickle.loads(content))
+    clone = copy.deepcopy(Tagged("x"))
+    assert (type(clone), clone.tag, repr(clone)) == (Tagged, "x", repr(Tagged("y")))
+    monkeypatch.setattr("halfcat.batches.collator.PICKLE_VERSION", 0)
+    with pytest.raises(ValueError, match="newer halfcat"):
+        pickle.loads(content)
+
+
+def test_a_pickle_from_0_2_0_opens():
+    content = (
+        b"chalfcat.batches.collator\nCollator\n)\x81}(V_fills\n}Vids\nI-1\nsV_style\n"
+        b"chalfcat.batches.fields\nStyle\n(NVleft\nI2\nNVnumpy\nt\x81ub."
+    )
+    assert pickle.loads(content)([{"ids": [7]}])["ids"].tolist() == [[-1, 7]]
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -248,6 +353,9 @@ def test_a_collator_survives_pickling(dtype):
         {"pad": 0, "multiple": 0},
         {"multiple": 8},
         {"pad": "ids"},
+        {"mask": "attention_mask"},
+        {"pad": 0, "mask": True},
+        {"pad": 0, "pack": True},
         {"dtype": "int8"},
         {"dtype": "float17"},
     ],

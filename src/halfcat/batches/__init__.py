@@ -1,6 +1,6 @@
 """Batches for a DataLoader.
 
-``collator`` walks the samples' structure, ``fields`` joins each leaf, and ``results`` gives it memory.
+``walk`` follows the samples' structure, ``fields`` joins each leaf, and ``results`` gives it memory.
 In a worker that memory is a shared ``block``, which ``outbox`` lends and the trainer's ``inbox`` returns.
 """
 

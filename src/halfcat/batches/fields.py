@@ -61,7 +61,7 @@ def _have_one_dtype(samples: Sequence[Any]) -> bool:
         return False
 
 
-def _converted(sample: Any, to: str) -> Any:
+def converted(sample: Any, to: str) -> Any:
     if backend_of(sample).name == to and hasattr(sample, "dtype"):
         return sample
     if not hasattr(sample, "dtype"):
@@ -109,14 +109,35 @@ def _between_backends(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     if not is_numeric(first.dtype):
         raise TypeError(f"samples of dtype {first.dtype} cannot be converted to {style.to}")
     if not _have_one_dtype(samples):
-        return _finished(_join([_converted(sample, style.to) for sample in samples], style), style, outbox)
+        return _finished(_join([converted(sample, style.to) for sample in samples], style), style, outbox)
     if style.to == "torch" and not is_plain(first):
         samples = list(map(np.asarray, samples))
     return _into_new(samples, style, outbox)
 
 
+def is_empty(sample: Any) -> bool:
+    """Whether it is ``[]``, or an array made from that, whose dtype and rank mean nothing."""
+    return not sample if type(sample) in (list, tuple) else getattr(sample, "shape", None) == (0,)
+
+
+def _with_like_empties(samples: Sequence[Any]) -> Sequence[Any]:
+    """Give each empty sample the library, dtype and rank of the others."""
+    try:
+        if all(map(type(samples[0]).numel if is_tensor(samples[0]) else len, samples)):
+            return samples
+    except TypeError:  # samples of rank 0, or of several kinds
+        pass
+    model = next((x for x in samples if hasattr(x, "shape") and not is_empty(x)), None)
+    if model is None or not model.ndim:
+        return samples
+    empty = model[(slice(0),) * model.ndim]
+    return [empty if is_empty(sample) else sample for sample in samples]
+
+
 def arrays(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     """Stack or pad arrays or tensors. ``outbox`` is None outside a worker."""
+    if style.fill is not None:
+        samples = _with_like_empties(samples)
     backend, dtype = backend_of(samples[0]), samples[0].dtype
     backend.note_slow_call()  # a loader is running, and many more will follow
     result = (_within_backend if backend.name == style.to else _between_backends)(samples, style, outbox)
@@ -164,21 +185,31 @@ def numbers(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     elif style.to == "torch":
         result = library("torch").tensor(samples, device="cpu")
     else:
-        are_ints = countOf(map(type, samples), int) == len(samples)  # NumPy would round huge ones to floats
-        result = np.array(samples, np.int64 if are_ints else None)
+        result = as_array(samples)
         if not is_numeric(result.dtype):
             raise TypeError("the samples are not all numbers of at most 64 bits")
     return _finished(result, style, outbox)
 
 
-def _as_array(values: Sequence[Any]) -> np.ndarray:
-    packed = _packed(values) if len(values) else None
-    return np.frombuffer(packed[1], packed[0]) if packed else np.array(values)
+def as_array(values: Sequence[Any]) -> np.ndarray:
+    """Numbers, or nested sequences of them. Integers stay exact, or the call raises."""
+    if packed := _packed(values) if len(values) else None:
+        return np.frombuffer(packed[1], packed[0])
+    array = np.array(values)
+    if array.dtype.kind in "fuO" and array.size:  # NumPy's homes for integers that int64 might not hold
+        leaves = np.array(values, object).ravel()
+        is_exact = array.dtype.kind == "u" and int not in map(type, leaves)
+        if not is_exact and all(isinstance(leaf, int | np.integer | np.bool_) for leaf in leaves):
+            return np.array([*map(int, leaves)], np.int64).reshape(array.shape)
+    return array
 
 
-def number_lists(samples: Sequence[list[Any]], style: Style, outbox: Any) -> Any:
-    """Pad lists of numbers, which may be nested. An empty one takes the dtype and rank of the others."""
-    rows = [_as_array(sample) for sample in samples]
-    model = next((row for row in rows if row.size), np.array(style.fill, ndmin=1))
-    empty = np.empty((0,) * model.ndim, model.dtype)
-    return arrays([empty if row.shape == (0,) else row for row in rows], style, outbox)
+def number_lists(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
+    """Pad lists or tuples of numbers, which may be nested."""
+    rows = [sample if hasattr(sample, "dtype") else as_array(sample) for sample in samples]
+    dtypes = {row.dtype for row in rows if 0 not in row.shape}
+    if not dtypes:
+        rows = [np.empty(row.shape, np.array(style.fill).dtype) for row in rows]
+    elif {getattr(dtype, "kind", None) for dtype in dtypes} >= {"i", "u"} and np.dtype("uint64") in dtypes:
+        rows = [as_array(row.tolist()) for row in rows]  # NumPy would promote the two to float64
+    return arrays(rows, style, outbox)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from halfcat.backends import is_tensor
 from halfcat.errors import ShapeError
 from halfcat.sources.checks import as_integers, checked_array, checked_rows
 from halfcat.sources.mapped import by_reference
@@ -16,15 +17,15 @@ class Ragged:
 
     ``values`` is an array, a CPU tensor or ``Shards``, and ``offsets`` has an entry more than the rows.
 
-    >>> from halfcat.sources import Ragged
-    >>> tokens = Ragged(np.array([4, 5, 6, 7]), [0, 3, 4])
+    >>> tokens = hc.Ragged(np.array([4, 5, 6, 7]), [0, 3, 4])
     >>> len(tokens), tokens[0]
     (2, array([4, 5, 6]))
     """
 
     def __init__(self, values: Any, offsets: Any) -> None:
         self.values = values if isinstance(values, Shards) else checked_array(values, "values")
-        offsets = as_integers(offsets, "offsets")
+        # A tensor's memory can move, as when it is sent to another process.
+        offsets = as_integers(offsets.clone() if is_tensor(offsets) else offsets, "offsets")
         if offsets.ndim != 1 or not offsets.size:
             raise ShapeError(f"offsets has shape {offsets.shape}, but (rows + 1,) is needed")
         falls = offsets[1:] < offsets[:-1]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ import numpy as np
 from halfcat.backends import is_tensor
 from halfcat.errors import ShapeError
 from halfcat.joins import cat
-from halfcat.sources.checks import checked_array, checked_rows
+from halfcat.sources.checks import checked_array
 from halfcat.sources.mapped import by_reference
+from halfcat.sources.rows import RowMap
+from halfcat.sources.taking import take_rows
 
 
 class Shards:
@@ -19,8 +22,7 @@ class Shards:
     The shards share a dtype and the shape of a row. Indexing copies the rows that it names.
     A shard that is a mapped file is pickled as a reference to the file.
 
-    >>> from halfcat.sources import Shards
-    >>> shards = Shards([np.array([[1, 2], [3, 4]]), np.array([[5, 6]])])
+    >>> shards = hc.Shards([np.array([[1, 2], [3, 4]]), np.array([[5, 6]])])
     >>> shards.shape
     (3, 2)
     >>> shards[[2, 0]]
@@ -50,18 +52,24 @@ class Shards:
         self.dtype = first.dtype
         self.ndim = len(self.shape)
         self.nbytes = math.prod(self.shape) * self.dtype.itemsize
+        self.row_map = RowMap(self.arrays, self.offsets)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, tuple):
+            first, *rest = (slice(None), *index) if not index or index[0] is Ellipsis else index
+            if not all(isinstance(x, int | np.integer | slice | EllipsisType | None) for x in rest):
+                raise TypeError("only the first axis of Shards can be indexed with an array")
+            rows = self[first]
+            return rows[(slice(None),) * (rows.ndim - self.ndim + 1) + tuple(rest)]
         if isinstance(index, slice):
-            index = np.arange(*index.indices(len(self)))
-        rows = checked_rows(index, len(self))
-        flat = rows.ravel()
-        owners = np.searchsorted(self.offsets, flat, "right") - 1
-        parts = [self.arrays[i][row - self.offsets[i]][None] for i, row in zip(owners, flat, strict=True)]
-        return cat(parts or [self.arrays[0][:0]]).reshape((*rows.shape, *self.shape[1:]))[()]
+            start, stop, step = index.indices(len(self))
+            if step == 1:
+                return self.row_map.span(start, max(start, stop))
+            index = np.arange(start, stop, step)
+        return take_rows(self.row_map, index)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
