@@ -1,12 +1,15 @@
 """Joins and splits of .safetensors files, read back by the safetensors library."""
 
+import json
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
+from support import run_python
 
 import halfcat as hc
 
@@ -151,6 +154,114 @@ def test_dtype_casts_floating_tensors_only(model):
     assert_holds(OUT, {key: t.half() if t.is_floating_point() else t for key, t in model.items()})
     with pytest.raises(OverflowError, match=r"'mask' in r0\.safetensors holds -1e\+09"):
         hc.files.cat(saved({"mask": torch.tensor([0, -1e9])}), "other.safetensors", dtype="float16")
+
+
+def test_keep_exempts_keys_from_the_cast(model):
+    with pytest.warns(UserWarning, match=r"keep=\['typo'\] matches no tensor"):
+        hc.files.convert(*saved(model), OUT, dtype="float64", keep=["*norm", "*.qkv", "typo"])
+    assert_holds(OUT, model | {"h.0.out": model["h.0.out"].double()})
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        "weight:float8_e4m3fn weight_scale input_scale",
+        "weight:float8_e4m3fn weight_scale_inv",
+        "weight:float8_e5m2 alpha",
+        "weight:uint8 weight_scale:float8_e4m3fn weight_scale_2",
+        "weight:uint8 weight.absmax weight.quant_map weight.nested_absmax",
+        "weight:int8 SCB",
+        "weight:uint32 scales biases",
+        "qweight:int32 qzeros:int32 scales",
+        "weight._data:int8 weight._scale input_quantizer._amax",
+        "up_proj:float8_e4m3fn up_proj_scale",
+        "blocks:uint8 exponents:float8_e8m0fnu",
+        "k_scale v_scale",
+    ],
+)
+def test_quantised_weights_and_their_scales_are_not_cast(layer):
+    values = torch.tensor([0.0123456, 2])
+    named = (f"{entry}:float32".split(":") for entry in layer.split())
+    kept = {f"h.0.fc.{leaf}": values.clone().to(getattr(torch, dtype)) for leaf, dtype, *_ in named}
+    cast = {
+        key: values.clone() for key in ("h.0.fc.bias", "h.0.norm.weight", "h.0.norm.scale", "logit_scale")
+    }
+    expected = kept | {key: tensor.bfloat16() for key, tensor in cast.items()}
+    files = saved(*({key: tensor} for key, tensor in (kept | cast).items()))
+    hc.files.cat(files, OUT, dtype="bfloat16")
+    assert_holds(OUT, expected)
+    hc.files.split(OUT, "p{}.safetensors", parts=1, dim=0, dtype="float64")
+    assert_holds("p0.safetensors", kept | {key: expected[key].double() for key in cast})
+
+
+def test_float8_is_not_cast_if_its_scale_may_be_in_another_shard():
+    weight = {"fc.weight": torch.ones(2).to(torch.float8_e4m3fn)}
+    save_file(weight, name := "model-00001-of-00002.safetensors")
+    hc.files.convert(name, OUT, dtype="float16", allow_missing=True)
+    assert_holds(OUT, weight)
+
+
+def test_a_header_that_could_not_be_loaded_is_not_written():
+    names = saved({"a": torch.ones(1)}, {}, metadata=[{key: "x" * 50_000_000} for key in "ab"])
+    with pytest.raises(ValueError, match=r"header of out\.safetensors.* no more than 100,000,000"):
+        hc.files.cat(names, OUT)
+    assert sorted(os.listdir()) == names
+    for name in names:
+        os.remove(name)
+
+
+def write_header(name, header, nbytes):
+    with open(name, "wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(8 + len(header) + nbytes)
+
+
+def test_a_file_larger_than_the_address_space():
+    entry = {"dtype": "U8", "shape": [2**36], "data_offsets": [0, 2**36]}
+    write_header("big.safetensors", json.dumps({"w": entry}).encode(), 2**36)
+    code = """
+        import resource, halfcat as hc
+        resource.setrlimit(resource.RLIMIT_AS, (2**35, 2**35))
+        print(hc.files.split("big.safetensors", "p{}.safetensors", parts=2, dim=0, dry_run=True).nbytes)
+    """
+    assert int(run_python(code)) > 2**36
+
+
+def test_headers_are_refused_as_the_library_refuses_them(damaged_json):
+    header = {
+        "__metadata__": {"a": "b"},
+        "x": {"dtype": "F16", "shape": [2, 3], "data_offsets": [4, 16]},
+        "none": {"dtype": "U8", "shape": [0, 5], "data_offsets": [4, 4]},
+        "y": {"dtype": "I32", "shape": [], "data_offsets": [0, 4]},
+    }
+    for text in damaged_json(np.random.default_rng(0), header, 600):
+        write_header("in.safetensors", text, 16)
+        try:
+            with safe_open("in.safetensors", "np") as file:
+                expected = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118
+        except SafetensorError:
+            with pytest.raises(ValueError, match=r"^in\.safetensors is truncated or is not"):
+                hc.files.open("in.safetensors")
+        else:
+            assert {key: array.shape for key, array in hc.files.open("in.safetensors").items()} == expected
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_many_small_tensors_among_large_ones(tile_bytes, any_path, dim):
+    tile_bytes(2000)
+    torch.manual_seed(0)
+    dtypes = [torch.float32, torch.bfloat16, torch.int8]
+    shapes = torch.randint(0, 12, (60, 2)).tolist()
+    shards = [
+        {f"t{i}": (9 * torch.randn(s)).to(dtypes[i % 3]) for i, s in enumerate(shapes)} for _ in range(3)
+    ]
+    whole = {key: torch.cat([shard[key] for shard in shards], dim) for key in shards[0]}
+    hc.files.cat(saved(*shards), OUT, dim, dtype="float16")
+    assert_holds(OUT, {key: t.half() if t.is_floating_point() else t for key, t in whole.items()})
+    for path, shard in zip(
+        hc.files.split(*saved(whole), "p{}.safetensors", parts=3, dim=dim).outputs, shards, strict=True
+    ):
+        assert_holds(path, shard)
 
 
 def test_one_length_must_give_every_tensor_as_many_parts():

@@ -1,4 +1,4 @@
-"""``halfcat cat`` and ``halfcat split`` as a user runs them."""
+"""The commands as a user runs them."""
 
 import os
 import pty
@@ -31,6 +31,14 @@ def test_split_then_cat_is_silent_and_exact(shards):
     assert Path("out.npy").read_bytes() == Path("s0.npy").read_bytes()
 
 
+def test_convert_writes_a_folder():
+    save_file({key: np.ones(300, "f4") for key in "abc"}, "in.safetensors")
+    done = halfcat("convert in.safetensors -o out --dtype float16 --keep a --keep z --max-shard-size 1.2KB")
+    assert (done.returncode, done.stderr) == (0, "halfcat: warning: --keep 'z' matches no tensor\n")
+    shards = map(load_file, sorted(Path("out").glob("*.safetensors")))
+    assert [[array.dtype for array in shard.values()] for shard in shards] == [["f4"], ["f2", "f2"]]
+
+
 def test_dry_run_prints_the_plan_and_writes_nothing():
     for i in (1, 10, 2):
         save_file({"[red]w": np.full((1, 2), i, "f4"), "n": np.ones(2, "i1")}, f"s{i}.safetensors")
@@ -58,6 +66,7 @@ def test_dry_run_prints_the_plan_and_writes_nothing():
         ("cat s0.npy -o s1.npy", "s1.npy exists: add --force to replace it"),
         ("cat s0.npy s1.npy -o o.npy --dim 2", "dim 2 is out of range for s0.npy of rank 1"),
         ("cat s0.npy s1.npy -o o.npy --dtype float16", "s1.npy holds 1e+06, which would be infinite"),
+        ("convert s0.npy -o o.npy --dtype int8", "--dtype must be one of"),
         ("split s0.npy -o p{}.npy --sizes 1,x", "--sizes must be whole numbers"),
     ],
 )

@@ -123,11 +123,19 @@ def test_bfloat16_joins_as_it_is_and_casts_once_named(shards):
     values = np.array([1.5, -2, 3], "bfloat16")
     names = shards(values[:1], values[1:])
     assert_same(joined(names).view("bfloat16"), values)
-    with pytest.raises(ValueError, match=r"s0\.npy has dtype V2.*--source-dtype bfloat16"):
+    with pytest.raises(ValueError, match=r"s0\.npy has dtype V2.*source_dtype='bfloat16'"):
         joined(names, dtype="float32")
     with pytest.raises(ValueError, match="not the size of float8_e4m3fn"):
         joined(names, dtype="float32", source_dtype="float8_e4m3fn")
     assert joined(names, dtype=np.float32, source_dtype="bfloat16").tolist() == [1.5, -2, 3]
+
+
+@pytest.mark.parametrize("layout", ["e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu"])
+def test_float8_as_numpy_saves_it(shards, layout):
+    values = np.array([0.5, 2, 4], dtype := f"float8_{layout}")
+    names = shards(values[:1], values[1:])
+    assert joined(names, dtype="float16", source_dtype=dtype).tolist() == [0.5, 2, 4]
+    assert_same(joined(names).view(dtype), values)
 
 
 @pytest.mark.parametrize(("source", "target"), list(product(FLOATS, FLOATS)))
@@ -142,7 +150,7 @@ def test_casts_round_as_numpy_does(shards, any_path, source, target):
 
 def test_dtype_unites_different_floats(shards):
     names = shards(np.array([1, 2, 3], "f2"), np.array([4], ">f8"), np.array([5], "f4"))
-    with pytest.raises(ValueError, match=r"s1\.npy has dtype float64, but float16 is needed.*--dtype"):
+    with pytest.raises(ValueError, match=r"s1\.npy has dtype float64, but float16 is needed.*dtype="):
         joined(names)
     assert_same(joined(names, dtype="float32"), np.arange(1, 6, dtype="f4"))
 
@@ -184,15 +192,15 @@ def test_parts_and_sizes(shards):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({}, ValueError, "either --parts or --sizes"),
-        ({"parts": 2, "sizes": 2}, ValueError, "either --parts or --sizes"),
+        ({}, ValueError, "either parts= or sizes="),
+        ({"parts": 2, "sizes": 2}, ValueError, "either parts= or sizes="),
         ({"parts": 0}, hc.ShapeError, "must be positive"),
         ({"sizes": [3, 3]}, hc.ShapeError, r"s0\.npy: the sizes add up to 6"),
         ({"parts": 2, "dim": 1}, hc.AxisError, r"dim 1 is out of range for s0\.npy"),
         ({"parts": 2, "rules": "*=0:2,1"}, hc.ShapeError, "size 8 .* multiple of 3"),
         ({"sizes": [3, 5], "rules": "*=0:1,1"}, hc.ShapeError, r"part 0 of s0\.npy has size 3"),
-        ({"parts": 2, "dtype": "float16"}, ValueError, "int64, but --dtype casts floating values only"),
-        ({"parts": 2, "dtype": "int8"}, ValueError, "--dtype must be one of float16"),
+        ({"parts": 2, "dtype": "float16"}, ValueError, "int64, but dtype= casts floating values only"),
+        ({"parts": 2, "dtype": "int8"}, ValueError, "dtype= must be one of float16"),
     ],
 )
 def test_bad_splits(shards, options, error, message):

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from support import run_python
 
 import halfcat as hc
 from halfcat.files import staging
+from halfcat.runtime.control import thread_limit
 
 ROWS = np.arange(600, dtype="f2").reshape(-1, 3)
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc and unnamed files")
@@ -27,7 +29,7 @@ def any_staging(request, monkeypatch):
 def test_an_existing_file_needs_force(shards, any_staging):
     names = shards(ROWS, ROWS)
     Path("p1.npy").write_text("precious")
-    with pytest.raises(FileExistsError, match=r"p1\.npy exists: add --force"):
+    with pytest.raises(FileExistsError, match=r"p1\.npy exists: add force=True"):
         hc.files.split(names[0], "p{}.npy", parts=2)
     assert sorted(os.listdir()) == ["p1.npy", *names]
     hc.files.cat(names, "p1.npy", force=True)
@@ -51,6 +53,30 @@ def test_an_input_is_never_replaced(shards, alias):
     with pytest.raises(ValueError, match="is also an input"):
         hc.files.split(names[1], "s{}.npy", parts=2, force=True)
     assert all(np.array_equal(np.load(name), ROWS) for name in names)
+
+
+def test_parts_that_are_one_file_are_refused(shards):
+    (name,) = shards(ROWS)
+    os.symlink("p0.npy", "p1.npy")
+    os.mkdir("d0")
+    os.symlink("d0", "d1")
+    for pattern in ("p{}.npy", "d{}/p.npy", "d{}/../q.npy"):
+        with pytest.raises(ValueError, match=r"the outputs \S+ and \S+ are one file"):
+            hc.files.split(name, pattern, parts=2, force=True)
+    assert sorted(os.listdir()) == ["d0", "d1", "p1.npy", name] and not os.listdir("d0")
+
+
+def test_other_threads_keep_their_options(shards, tile_bytes):
+    tile_bytes(64)
+    seen = set()
+
+    def look(*counts):
+        with ThreadPoolExecutor(1) as other:
+            seen.add((thread_limit(), other.submit(thread_limit).result()))
+
+    with hc.options(threads=2):
+        hc.files.cat(shards(ROWS), "out.npy", progress=look)
+        assert seen == {(1, 2)} and thread_limit() == 2
 
 
 def test_permissions_and_links_are_as_numpy_save_leaves_them(shards, any_staging):

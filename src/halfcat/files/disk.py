@@ -13,7 +13,7 @@ _SYNC_FILE_RANGE_WRITE = 2
 def reserve(descriptor: int, size: int) -> None:
     """Reserved space is faster to write, and a full disk shows at once.
 
-    ``os.posix_fallocate`` would imitate this, with a write for each block, on file systems that lack it.
+    ``os.posix_fallocate`` is not used: on file systems without the call it writes to every block instead.
     """
     failed = _libc and _libc.fallocate(descriptor, 0, _START, ctypes.c_int64(size))
     if failed and (code := ctypes.get_errno()) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -21,6 +21,6 @@ def reserve(descriptor: int, size: int) -> None:
 
 
 def start_writeback(descriptor: int) -> None:
-    """Have the disk work while the copy goes on, so that little is left for the final sync."""
+    """Start writing dirty pages without waiting, so that little is left for the final sync."""
     if _libc:
         _libc.sync_file_range(descriptor, _START, _TO_THE_END, _SYNC_FILE_RANGE_WRITE)

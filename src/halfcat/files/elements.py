@@ -1,10 +1,13 @@
 """The dtypes of stored arrays, and which of them a job may cast."""
 
-from functools import cache
+from collections.abc import Iterable
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from halfcat.files.messages import argument
 
 #: The bytes of each floating dtype that only ml_dtypes knows.
 _ADDED_FLOATS = {
@@ -39,8 +42,12 @@ class Element(NamedTuple):
 
     def raw(self) -> np.dtype:
         """A dtype of the same size whose copies keep every bit."""
-        size = self.storage.itemsize
-        return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+        return _raw(self.storage.itemsize)
+
+
+@cache
+def _raw(size: int) -> np.dtype:
+    return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
 
 
 def element_of(dtype: np.dtype) -> Element:
@@ -59,16 +66,17 @@ def _chosen(dtype: Any, option: str, choices: tuple[str, ...]) -> Element | None
         return None
     name = np.dtype(dtype).name if isinstance(dtype, type) else str(dtype).removeprefix("torch.")
     if name not in choices:
-        raise ValueError(f"{option} must be one of {', '.join(choices)}, not {name!r}")
+        raise ValueError(f"{argument(option)} must be one of {', '.join(choices)}, not {name!r}")
     return element_named(name)
 
 
 class Casting:
-    """What ``dtype`` and ``source_dtype`` ask for."""
+    """What ``dtype``, ``source_dtype`` and ``keep`` ask for."""
 
-    def __init__(self, dtype: Any, source_dtype: Any) -> None:
-        self.target = _chosen(dtype, "--dtype", CAST_TARGETS)
-        self.source = _chosen(source_dtype, "--source-dtype", tuple(_ADDED_FLOATS))
+    def __init__(self, dtype: Any, source_dtype: Any, keep: Iterable[str] = ()) -> None:
+        self.keep = [keep] if isinstance(keep, str) else list(keep)
+        self.target = _chosen(dtype, "dtype", CAST_TARGETS)
+        self.source = _chosen(source_dtype, "source_dtype", tuple(_ADDED_FLOATS))
 
     def read_as(self, element: Element, owner: str) -> Element:
         if element.is_unlabelled and self.source:
@@ -80,15 +88,29 @@ class Casting:
         if element.is_unlabelled and self.target:
             raise ValueError(
                 f"{owner} has dtype {element.name}, raw bytes, which cannot be cast until their type is "
-                "stated: add --source-dtype bfloat16 if that is what was saved"
+                f"stated: add {argument('source_dtype', 'bfloat16')} if that is what was saved"
             )
         return element
 
-    def written_as(self, element: Element) -> Element:
-        if self.target and element.is_floating:
-            return self.target
-        native = element.storage.isnative
-        return element if native else Element(element.name, element.storage.newbyteorder("="))
+
+def written_as(element: Element, target: Element | None) -> Element:
+    """``target`` for a floating element, and otherwise the same in the machine's byte order."""
+    if target and element.is_floating:
+        return target
+    native = element.storage.isnative
+    return element if native else Element(element.name, element.storage.newbyteorder("="))
+
+
+class Conversion(NamedTuple):
+    converts: bool  # values are read as numbers, and not moved as bytes
+    rounds: bool  # so they may overflow
+    widest: int  # bytes of an element
+
+
+@lru_cache(maxsize=256)
+def conversion(sources: frozenset[Element], target: Element) -> Conversion:
+    rounds = target.is_floating and any(source.name != target.name for source in sources)
+    return Conversion(sources != {target}, rounds, max(e.storage.itemsize for e in (*sources, target)))
 
 
 def first_overflow(source: np.ndarray, cast: np.ndarray) -> float | None:
@@ -97,10 +119,13 @@ def first_overflow(source: np.ndarray, cast: np.ndarray) -> float | None:
     return source[lost][0].item() if lost.any() else None
 
 
+@cache
+def _infinities(dtype: np.dtype) -> list[np.ndarray]:
+    """The bits of +inf as a signed integer, and of -inf as an unsigned one."""
+    signs = (("i", np.inf), ("u", -np.inf))
+    return [np.array(infinity, dtype).view(f"{kind}{dtype.itemsize}") for kind, infinity in signs]
+
+
 def is_all_finite(floats: np.ndarray) -> bool:
     """Two integer maxima, one for each sign: many times faster than ``np.isfinite`` in half precision."""
-    for kind, infinity in (("i", np.inf), ("u", -np.inf)):
-        integers = f"{kind}{floats.itemsize}"
-        if floats.view(integers).max() >= np.array(infinity, floats.dtype).view(integers):
-            return False
-    return True
+    return all(floats.view(bits.dtype).max() < bits for bits in _infinities(floats.dtype))

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import warnings
 from functools import lru_cache
 from tokenize import TokenError
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.lib import format as npy_format
 
 from halfcat.core.shapes import Shape
-from halfcat.files.elements import Element, element_of
+from halfcat.files.elements import Element, element_named, element_of
 from halfcat.files.stored import Contents, File, Stored
 
 SUFFIX = ".npy"
@@ -21,12 +22,15 @@ KEY = ""
 _VERSIONS = {(1, 0): (2, "latin1"), (2, 0): (4, "latin1"), (3, 0): (4, "utf8")}
 #: Above the longest header that NumPy accepts.
 _LONGEST_HEADER = 1 << 16
+#: What ``np.save`` writes for float8_e5m2, and ``np.load`` cannot read.
+_E5M2 = re.compile(r"""(?<='descr': )'[<>|]f1'""")
 
 
 @lru_cache(maxsize=64)
 def _parse(header: str) -> tuple[Shape, Element, bool]:
     """Shards mostly share one header, and parsing it costs more than copying a small shard."""
     # Version 3.0 is 2.0 in UTF-8, and has no public reader. Escapes mean the same in field names.
+    header, is_e5m2 = _E5M2.subn("'|V1'", header)
     escaped = header.encode("latin1", "backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # about files from Python 2
@@ -38,7 +42,7 @@ def _parse(header: str) -> tuple[Shape, Element, bool]:
     np.lib.stride_tricks.as_strided(np.empty(1, dtype), shape, (0,) * len(shape))  # refuses impossible shapes
     if dtype.shape:
         raise ValueError(f"its dtype {dtype} has a shape of its own")
-    return shape, element_of(dtype), fortran
+    return shape, element_named("float8_e5m2") if is_e5m2 else element_of(dtype), fortran
 
 
 def _read_header(descriptor: int) -> tuple[int, Shape, Element, bool]:
@@ -75,7 +79,7 @@ class _Fields(list):
         return ascii(list(self))
 
 
-def lay_out(contents: Contents) -> tuple[bytes, dict[str, int]]:
+def lay_out(file: File, contents: Contents) -> tuple[bytes, dict[str, int]]:
     array, header = contents.arrays[KEY], io.BytesIO()
     descr = npy_format.dtype_to_descr(array.element.storage)
     fields = _Fields(descr) if isinstance(descr, list) else descr

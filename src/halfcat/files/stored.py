@@ -6,6 +6,7 @@ end the process with a signal when the disk is full or a file shrinks.
 
 import math
 import os
+import stat
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,11 +15,11 @@ import numpy as np
 
 from halfcat.core.shapes import Shape
 from halfcat.files.disk import start_writeback
-from halfcat.files.elements import Element
+from halfcat.files.elements import Element, element_named
 
 #: A job keeps this many inputs open, and as many outputs. Each of the others is opened for each block.
 HELD_FILES = 8
-#: The disk is set to work after so many bytes of a file. Less makes its requests small, more starts it late.
+#: Writeback starts after every this many bytes of a file. Fewer make small requests; more start it late.
 WRITEBACK_BYTES = 4 << 20
 
 
@@ -67,6 +68,9 @@ class Stored(NamedTuple):
         """Whether the two memory orders would lay it out differently."""
         return 0 not in self.shape and len(self.shape) - self.shape.count(1) > 1
 
+    def label(self, key: str) -> str:
+        return f"{key!r} in {self.file.name}" if key else self.file.name
+
     def transposed(self) -> "Stored":
         """The same bytes with the axes reversed."""
         return self._replace(shape=self.shape[::-1], fortran=self.has_order and not self.fortran)
@@ -96,6 +100,18 @@ class Stored(NamedTuple):
             step *= shape[axis]
         content = block.reshape(-1).view(np.uint8).data
         return content, (start,) if repeats is None else (repeats.ravel() + start).tolist()
+
+
+def byte_range(file: File, offset: int, size: int) -> Stored:
+    return Stored(file, offset, (size,), element_named("uint8"))
+
+
+def regular_status(name: str) -> os.stat_result:
+    """``os.stat``, but a pipe or a device, which a read could wait on forever, is refused."""
+    status = os.stat(name)
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError(f"{name} is not a regular file")
+    return status
 
 
 class Contents(NamedTuple):

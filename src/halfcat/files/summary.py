@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
 
-from halfcat.files.planning import Job
+from halfcat.files.job import Job
 from halfcat.files.stored import Stored
 
 
@@ -24,7 +24,7 @@ class Plan:
     @property
     def inputs(self) -> list[Path]:
         """In the order in which they are joined."""
-        return [Path(file.name) for file in self._job.inputs]
+        return [Path(file.name) for file in self._job.inputs.files]
 
     @property
     def outputs(self) -> list[Path]:
@@ -37,11 +37,11 @@ class Plan:
 
     def __repr__(self) -> str:
         job = self._job
-        return f"<Plan: {len(job.inputs)} read, {len(job.outputs)} written, {self.nbytes:,} bytes>"
+        return f"<Plan: {len(job.inputs.files)} read, {len(job.outputs)} written, {self.nbytes:,} bytes>"
 
     def __str__(self) -> str:
         job = self._job
-        lines = [f"read   {file.name}" for file in job.inputs]
+        lines = [f"read   {file.name}" for file in job.inputs.files]
         for step in job.steps:
             shapes = f"{_described(step.sources)} -> {_described(step.targets)}"
             lines.append(f"  {step.key or 'array'}: {step.how}: {shapes}")

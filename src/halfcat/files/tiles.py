@@ -1,115 +1,102 @@
-"""Transfers of arrays between files, and how each is divided into tiles that fit in memory."""
+"""One tile of a transfer: it is read, joined, cut and written."""
 
 import math
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, product
+from operator import sub
 from typing import NamedTuple
 
+import numpy as np
+
 from halfcat.core.shapes import Shape
+from halfcat.files.elements import is_all_finite
+from halfcat.files.placement import replaced
+from halfcat.files.scratch import ScratchBuffers, castable, difference, refuse_overflow
 from halfcat.files.stored import Stored
-
-#: A tile of this size is still in the CPU's cache when it is written. Smaller ones cost more calls.
-TILE_BYTES = 1 << 20
-#: A tile that draws on many files grows to take this much of each, up to the limit below.
-SHARE_BYTES = 256 << 10
-LARGEST_TILE_BYTES = 16 << 20
+from halfcat.files.transfers import Side, Span, Transfer
 
 
-class Span(NamedTuple):
-    """A range of a stored array along the axis of a transfer."""
+class FileRegion(NamedTuple):
+    """The part of a stored array from ``corner`` on, and its place in memory."""
 
     array: Stored
-    start: int
-    length: int
+    corner: Shape
+    values: np.ndarray
 
 
-class Side:
-    """Stored arrays, none empty, that make up one array: each one's first section, each one's second, ..."""
-
-    def __init__(self, arrays: Sequence[Stored], axis: int, sections: tuple[int, ...]) -> None:
-        self.arrays, self.spans, before, total = arrays, [], 0, sum(sections)
-        for section in sections if len(arrays) > 1 else (total,):
-            for array in arrays:
-                unit = array.shape[axis] // total
-                self.spans.append(Span(array, before * unit, section * unit))
-            before += section
-        self._starts = list(accumulate([span.length for span in self.spans], initial=0))
-        self.extent = self._starts[-1]
-
-    def within(self, start: int, length: int) -> list[Span]:
-        """The spans that make up a range of the axis, cut to fit."""
-        if length == self.extent:
-            return self.spans
-        i, end, found = bisect_right(self._starts, start) - 1, start + length, []
-        while start < end:
-            span, stop = self.spans[i], min(self._starts[i + 1], end)
-            found.append(Span(span.array, span.start + start - self._starts[i], stop - start))
-            i, start = i + 1, stop
-        return found
+def _narrowed(values: np.ndarray, axis: int, start: int, stop: int) -> np.ndarray:
+    return values[(*(slice(None),) * axis, slice(start, stop))]
 
 
-def _run(sizes: list[int], shape: Shape, axes: range) -> tuple[int, int]:
-    """The adjacent elements of a tile if ``axes`` go from the inside out, and the axis that ends them."""
-    run = 1
-    for axis in axes:
-        run *= sizes[axis]
-        if sizes[axis] < shape[axis]:
-            break
-    return run, axis
+class Tile:
+    def __init__(self, transfer: Transfer, corner: Shape, shape: Shape, buffers: ScratchBuffers) -> None:
+        self.transfer, self.corner, self.shape, self.buffers = transfer, corner, shape, buffers
+        element = transfer.element
+        self.values = np.ndarray(
+            shape, element.numeric() if transfer.converts else element.raw(), buffers.main
+        )
 
+    def _region(self, span: Span, axis: int, values: np.ndarray) -> FileRegion:
+        corner = tuple(map(sub, replaced(self.corner, axis, span.start), span.origin))
+        return FileRegion(span.array, corner, values)
 
-def tile_shape(shape: Shape, count: int, *, both_orders: bool) -> Shape:
-    """A block of at most ``count`` elements with long runs in row-major order, or in both orders."""
-    if math.prod(shape) <= count:
-        return shape
-    orders = [range(len(shape))[::-1], range(len(shape))][: 1 + both_orders]
-    sizes = [1] * len(shape)
-    while True:
-        _, axis = min(_run(sizes, shape, axes) for axes in orders)
-        grown = min(2 * sizes[axis], shape[axis], count // (math.prod(sizes) // sizes[axis]))
-        if grown <= sizes[axis]:
-            return tuple(sizes)
-        sizes[axis] = grown
+    def _in_place(self, side: Side) -> list[FileRegion] | None:
+        """The side's regions as views of the tile, if these are dense and so need no copy in memory."""
+        spans, axis = side.within(self.corner, self.shape), side.axis
+        if len(spans) > 1 and math.prod(self.shape[:axis]) > 1:
+            return None
+        at = self.corner[axis]
+        return [self._region(s, axis, _narrowed(self.values, axis, s.start - at, s.stop - at)) for s in spans]
 
-
-class Transfer:
-    """One array, joined from ``sources`` and cut into ``targets``. One of the two is a single array.
-
-    Arrays are transposed where need be so that the targets, and with them the tiles, are row-major.
-    """
-
-    def __init__(
-        self,
-        key: str,
-        sources: Sequence[Stored],
-        targets: Sequence[Stored],
-        axis: int,
-        sections: Shape = (1,),
-    ) -> None:
-        sides = [
-            [array if array.shape else array._replace(shape=(1,)) for array in side if array.nbytes]
-            for side in (sources, targets)
+    def _apart(self, side: Side) -> tuple[list[FileRegion], list[np.ndarray]]:
+        """The side's regions in the spare buffer, and the views of them that make up the tile in order."""
+        spans, axis = side.within(self.corner, self.shape), side.axis
+        # Sections that lie side by side in a file are moved together, or every row would be a system call.
+        together = side.interleaved and spans is side.spans
+        zeros = (0,) * len(self.shape)
+        moved = [Span(array, zeros, 0, array.shape[axis]) for array in side.arrays] if together else spans
+        regions, at = [], 0
+        for span in moved:
+            dtype = span.array.element.numeric() if self.transfer.converts else self.values.dtype
+            shape = replaced(self.shape, axis, span.stop - span.start)
+            values = np.ndarray(
+                shape, dtype, self.buffers.spare, at, order="F" if span.array.fortran else "C"
+            )
+            regions.append(self._region(span, axis, values))
+            at += values.size * self.transfer.widest
+        if not together:
+            return regions, [region.values for region in regions]
+        held = {id(region.array): region.values for region in regions}
+        return regions, [
+            _narrowed(held[id(array)], axis, start - origin[axis], stop - origin[axis])
+            for array, origin, start, stop in spans
         ]
-        if any(target.fortran for target in targets):
-            sides = [[array.transposed() for array in side] for side in sides]
-            axis = len(sides[0][0].shape) - 1 - axis
-        self.key, self.axis = key, axis
-        self.sources, self.targets = (Side(side, axis, sections) for side in sides)
-        first, self.element = sides[0][0], sides[1][0].element
-        self.shape = (*first.shape[:axis], self.sources.extent, *first.shape[axis + 1 :])
-        self.nbytes = math.prod(self.shape) * self.element.storage.itemsize
-        elements = {array.element for array in sides[0]} | {self.element}
-        self.converts = len(elements) > 1
-        self.rounds = self.element.is_floating and any(e.name != self.element.name for e in elements)
-        self.widest = max(element.storage.itemsize for element in elements)
-        self.transposes = any(array.fortran for array in sides[0])
-        files = max(map(len, sides)) if math.prod(self.shape[:axis]) > 1 else 1
-        room = LARGEST_TILE_BYTES if self.transposes else max(TILE_BYTES, files * SHARE_BYTES)
-        count = max(min(room, LARGEST_TILE_BYTES) // self.widest, 1)
-        self.tile = tile_shape(self.shape, count, both_orders=self.transposes)
 
-    def tiles(self) -> Iterator[tuple[Shape, Shape]]:
-        """The corner and shape of each tile."""
-        for corner in product(*map(range, (0,) * len(self.shape), self.shape, self.tile)):
-            yield corner, tuple(map(min, self.tile, map(int.__sub__, self.shape, corner)))
+    def _gather(self) -> None:
+        transfer = self.transfer
+        regions = None if transfer.converts or transfer.transposes else self._in_place(transfer.sources)
+        regions, pieces = (regions, []) if regions else self._apart(transfer.sources)
+        for array, corner, values in regions:
+            array.read(corner, values)
+        if pieces:
+            self.buffers.join(castable(pieces, self.values.dtype), transfer.sources.axis, self.values)
+            if transfer.rounds and not is_all_finite(self.values):
+                refuse_overflow(
+                    transfer.key, [(array, values) for array, _, values in regions], self.values.dtype
+                )
+
+    def copy(self) -> None:
+        self._gather()
+        targets = self.transfer.targets
+        regions = self._in_place(targets)
+        if regions is None:
+            regions, pieces = self._apart(targets)
+            self.buffers.cut(self.values, targets.axis, pieces)
+        for array, corner, values in regions:
+            array.write(corner, values)
+
+    def compare(self) -> None:
+        """Compare the source with the target bit for bit, so that equal NaNs agree."""
+        self._gather()
+        ((first, corner, values),), _ = self._apart(self.transfer.targets)
+        first.read(corner, values)
+        if not np.array_equal(values.view(np.uint8), self.values.view(np.uint8)):
+            raise difference(self.transfer.key, self.transfer.sources.arrays[0], first)
