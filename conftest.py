@@ -1,3 +1,8 @@
+import os
+
+# Calls wait for the compiler, here and in the tests' child processes, so that they reach the kernels.
+os.environ["HALFCAT_WAIT"] = "1"
+
 import numpy as np
 import pytest
 import torch

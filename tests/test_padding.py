@@ -12,7 +12,7 @@ from halfcat.backends.torch.backend import TORCH
 @pytest.fixture
 def padded_on_kernels(kernels_only, monkeypatch):
     for target in (NUMPY, TORCH):
-        monkeypatch.setattr(target, "pad_itself", lambda *_: pytest.fail("the call went to the backend"))
+        monkeypatch.setattr(target, "pad", lambda *_: pytest.fail("the call went to the library"))
 
 
 def reference(arrays, fill, side, multiple, dtype):

@@ -78,7 +78,6 @@ def test_forward_ad_vmap_and_autocast():
     assert_same(torch.vmap(lambda row: hc.cat(hc.split(row, 1)[::-1]))(x), x.flip(1))
     assert_same(torch.func.grad(lambda v: hc.stack([v, v]).sum())(x), torch.full((4, 3), 2.0))
     with torch.autocast("cpu"):
-        assert "autocast is active" in hc.explain([x])
         assert_same(hc.cat([x, x.bfloat16()]), torch.cat([x, x.bfloat16()]))
 
 

@@ -11,9 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfcat.backends import backend_of, backend_of_dtype, inputs_of
+from halfcat.core.modes import ALIKE, CAT, STACK
 from halfcat.core.shapes import Shape, checked_axis, checked_sizes, joined_shape, piece_shape
-from halfcat.core.status import ALIKE, CAT, STACK
+from halfcat.dispatch import attempt, call
 from halfcat.errors import CastError, ShapeError
+from halfcat.ops.copy import CUTS, JOINS, Join
 
 __all__ = [
     "Cost",
@@ -166,7 +168,7 @@ def _plan_by_lengths(x: Any, lengths: Any, num_outputs: int, dim: int, scaling: 
 
 
 def _cut(x: Any, cut: _Cut) -> tuple[Any, ...]:
-    return backend_of(x).cut(x, cut.axis, STACK if cut.drop else CAT, cut.sizes, None)
+    return call(CUTS[STACK if cut.drop else CAT], backend_of(x), None, (x, cut.axis, cut.sizes))
 
 
 def _specs(x: Any, cut: _Cut) -> tuple[TensorSpec, ...]:
@@ -186,13 +188,13 @@ def concat(
     dim = _dim(axis, order, add_axis)
     inputs, backend = inputs_of(inputs)
     mode, extents = STACK if add_axis else CAT, [0]
-    output = backend.attempt("copy", inputs, dim, mode | ALIKE, None, None)
+    output = attempt(Join(mode | ALIKE), backend, None, (inputs, dim, None))
     if output is not None and output.shape[dim] <= _MAX_INFO:
         extents = [1] * len(inputs) if add_axis else _extents(inputs, dim)
     if 0 in extents:  # cat passes over an input of shape (0,), but Concat does not
         _, extents = _plan_concat(inputs, dim, add_axis)
     if output is None:
-        output = backend.join(inputs, dim, mode, None, None)
+        output = call(JOINS[mode], backend, None, (inputs, dim, None))
     return output, backend.as_array(extents, backend.int32)
 
 

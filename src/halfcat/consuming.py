@@ -4,9 +4,11 @@ import ctypes
 from typing import Any
 
 from halfcat.backends import inputs_of
-from halfcat.backends.base import Backend, is_traced
+from halfcat.backends.base import Backend
+from halfcat.core.modes import BLANK, CAT
 from halfcat.core.shapes import is_skipped
-from halfcat.core.status import BLANK, CAT
+from halfcat.dispatch import attempt, call
+from halfcat.ops.copy import JOINS, Join
 from halfcat.settings import options
 
 #: The inputs are freed in about this many groups. Trades the peak against the cost of a call for each.
@@ -15,6 +17,12 @@ GROUPS = 64
 GROUP_BYTES = 2 * 1024 * 1024
 #: Smaller results are made in one call, as are those whose every input would reach into so short a stretch.
 WORTHWHILE_BYTES = 8 * 1024 * 1024
+
+
+class _Allocate(Join):
+    def waits(self, backend: Backend) -> bool:
+        """NumPy and torch would need twice the memory."""
+        return True
 
 
 def _cast_may_raise(backend: Backend, arrays: list[Any], dtype: Any) -> bool:
@@ -27,14 +35,8 @@ def _cast_may_raise(backend: Backend, arrays: list[Any], dtype: Any) -> bool:
 def join_and_release(arrays: list[Any], dim: int, dtype: Any) -> Any:
     """The cat of ``arrays``, which it empties; or None, with the list untouched, if that saves nothing."""
     backend = inputs_of(arrays)[1]
-    if is_traced():
-        return None
-    result = backend.run("copy", arrays, dim, CAT | BLANK, dtype, None)
-    if (
-        type(result) is int
-        or result.nbytes < WORTHWHILE_BYTES
-        or _cast_may_raise(backend, arrays, result.dtype)
-    ):
+    result = attempt(_Allocate(CAT | BLANK), backend, None, (arrays, dim, dtype))
+    if result is None or result.nbytes < WORTHWHILE_BYTES or _cast_may_raise(backend, arrays, result.dtype):
         return None
     axis = dim % result.ndim
     stride = result.strides[axis] if backend.name == "numpy" else result.stride(axis) * result.itemsize
@@ -53,7 +55,7 @@ def join_and_release(arrays: list[Any], dim: int, dtype: Any) -> Any:
                 while start and (end - start) * groups < result.shape[axis]:
                     first -= 1
                     start -= extents[first]
-                backend.join(arrays[first:], axis, CAT, None, result[(*before, slice(start, end))])
+                call(JOINS[CAT], backend, result[(*before, slice(start, end))], (arrays[first:], axis, None))
                 del arrays[first:]
                 end = start
                 give_back(0)

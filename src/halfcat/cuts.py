@@ -8,9 +8,11 @@ import numpy as np
 
 from halfcat.backends import BY_TYPE, backend_of
 from halfcat.backends.base import Backend
+from halfcat.core.modes import CAT, STACK
 from halfcat.core.shapes import checked_axis, checked_sizes, chunk_sizes, integer, split_sizes
-from halfcat.core.status import CAT, STACK
+from halfcat.dispatch import call
 from halfcat.joins import UNSET, Array, either_name
+from halfcat.ops.copy import CUTS
 
 
 def _located(x: Any, dim: int, axis: int) -> tuple[Any, Backend, int, int]:
@@ -33,7 +35,7 @@ def split(
 ) -> tuple[Array, ...]:
     """Cut ``x`` into contiguous copies: of length ``sizes`` and a shorter last one, or of the listed lengths.
 
-    These are ``torch.split``'s rules for both backends; ``np.split`` takes a count or cut points instead.
+    These are ``torch.split``'s rules for NumPy arrays too; ``np.split`` takes a count or cut points instead.
 
     >>> hc.split(np.arange(5), [2, 3])
     (array([0, 1]), array([2, 3, 4]))
@@ -43,8 +45,10 @@ def split(
     if type(given) is not int and hasattr(given, "tolist"):
         given = given.tolist()
     if type(given) is not int and hasattr(given, "__iter__"):
-        return backend.cut(x, dim, CAT, checked_sizes(given, extent), out)
-    return backend.cut(x, dim, CAT, split_sizes(extent, integer(given)), out)
+        extents = checked_sizes(given, extent)
+    else:
+        extents = split_sizes(extent, integer(given))
+    return call(CUTS[CAT], backend, None if out is None else tuple(out), (x, dim, extents))
 
 
 def chunk(x: Array, chunks: int, dim: int = 0, *, axis: int = UNSET) -> tuple[Array, ...]:
@@ -54,7 +58,7 @@ def chunk(x: Array, chunks: int, dim: int = 0, *, axis: int = UNSET) -> tuple[Ar
     (array([0, 1]), array([2, 3]), array([4, 5]))
     """
     x, backend, dim, extent = _located(x, dim, axis)
-    return backend.cut(x, dim, CAT, chunk_sizes(extent, integer(chunks)), None)
+    return call(CUTS[CAT], backend, None, (x, dim, chunk_sizes(extent, integer(chunks))))
 
 
 def unstack(
@@ -66,4 +70,4 @@ def unstack(
     (array([1, 2]), array([3, 4]))
     """
     x, backend, dim, extent = _located(x, dim, axis)
-    return backend.cut(x, dim, STACK, (1,) * index(extent), out)
+    return call(CUTS[STACK], backend, None if out is None else tuple(out), (x, dim, (1,) * index(extent)))

@@ -1,5 +1,8 @@
 """Exceptions that the ``except`` clauses written for NumPy and for torch both catch."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 
@@ -13,3 +16,17 @@ class AxisError(np.exceptions.AxisError):
 
 class CastError(TypeError, RuntimeError):
     """An ``out`` or ``dtype`` that the inputs cannot be cast to."""
+
+
+class KernelsUnavailable(Exception):
+    """Compilation, or a probe of NumPy or torch, failed. The dispatcher turns this into one warning."""
+
+    @classmethod
+    @contextmanager
+    def instead_of_errors(cls, cause: str) -> Iterator[None]:
+        try:
+            yield
+        except (KernelsUnavailable, TimeoutError):  # the second comes from the program's own signal handler
+            raise
+        except Exception as error:
+            raise cls(f"{cause} ({type(error).__name__}: {error})") from error

@@ -5,10 +5,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from halfcat.backends import inputs_of
-from halfcat.core import status
+from halfcat.core.modes import CAT, DETACHED, DRY, STACK
 from halfcat.core.shapes import joined_shape
+from halfcat.core.status import KERNEL, OVERLAP, REASONS, REQUIRES_GRAD, UNAVAILABLE
+from halfcat.dispatch import failures, run
 from halfcat.joins import UNSET, either_name, flattened, numpy_flattens
 from halfcat.kernels.cpu import state
+from halfcat.ops.copy import Join, is_worth_recording
 from halfcat.runtime import control
 
 _KERNELS = {
@@ -42,23 +45,24 @@ def explain(
             return f"NumPy flattens and joins {len(inputs)} inputs, because one is strided or a number."
         inputs, dim = flattened(inputs), 0
     task = f"{len(inputs)} inputs into shape {joined_shape(backend.shapes(inputs), dim, stack=stack)}"
-    mode, notes = status.DRY | (status.STACK if stack else status.CAT), []
+    mode, args, notes = DRY | (STACK if stack else CAT), (inputs, int(dim), dtype), []
     if out is not None:
-        backend.check_out(inputs, dim, mode, dtype, out)
-    plan = backend.run("copy", inputs, int(dim), mode, dtype, out)
-    if plan == status.OVERLAP:
+        Join(mode).check_out(backend, out, args)
+    plan, status = run(Join(mode), backend, out, args)
+    if status == OVERLAP:
         notes.append("The result goes through a temporary, because out shares memory with an input.")
-        plan = backend.run("copy", inputs, int(dim), mode, out.dtype, None)
-    if plan == status.REQUIRES_GRAD and out is None and backend.is_worth_recording(inputs, len(inputs)):
+        plan, status = run(Join(mode), backend, None, (*args[:2], out.dtype))
+    if status == REQUIRES_GRAD and out is None and is_worth_recording(inputs, len(inputs)):
         notes.append("Gradients are recorded.")
-        plan = backend.run("copy", inputs, int(dim), mode | status.DETACHED, dtype, None)
-    if isinstance(plan, int):
-        return f"{backend.title} joins {task}, because {status.REASONS[plan]}."
+        plan, status = run(Join(mode | DETACHED), backend, None, args)
+    if plan is None:
+        cause = f": {'; '.join(failures) or 'they need Linux or macOS'}" if status == UNAVAILABLE else ""
+        return f"{backend.title} joins {task}, because {REASONS[status]}{cause}."
     if isinstance(plan, str):
         return "\n".join([f"halfcat's Triton kernels join {task} on {inputs[0].device}: {plan}.", *notes])
 
     families, nbytes, tiles, wanted, pooled = array("q", plan)
-    kernels = "; ".join(text for key, text in _KERNELS.items() if families >> key // status.KERNEL & 1)
+    kernels = "; ".join(text for key, text in _KERNELS.items() if families >> key // KERNEL & 1)
     memory = "on huge pages, recycled where possible" if pooled else f"allocated by {backend.title}"
     lines = [
         f"halfcat's kernels join {task}: they {kernels}.",

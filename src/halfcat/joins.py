@@ -1,17 +1,23 @@
 """``cat`` and ``stack``."""
 
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from halfcat.backends import BY_TYPE, inputs_of, is_tensor
+from halfcat.backends import BY_TYPE, backend_of_dtype, inputs_of, is_tensor
 from halfcat.consuming import join_and_release
-from halfcat.core.status import CAT, FLAT, STACK
+from halfcat.core.modes import CAT, FLAT
+from halfcat.dispatch import attempt, call
+from halfcat.errors import ShapeError
+from halfcat.ops.copy import JOINS, Join
 
 Array = TypeVar("Array")
 #: The default of ``axis``, where None has a meaning of its own.
 UNSET: Any = type("Unset", (), {"__repr__": lambda self: "dim"})()
+_CAT, _STACK, _FLAT_CAT = *JOINS, Join(CAT | FLAT)
+_concatenate = np.concatenate  # the program may assign ``cat`` to that name
 
 
 def either_name(dim: Any, axis: Any) -> Any:
@@ -34,12 +40,44 @@ def numpy_flattens(arrays: Sequence[Any]) -> bool:
     )
 
 
+def _is_nested(value: Any) -> bool:
+    """Whether it is a dict of arrays, or a TensorDict or the like, which torch's joins know."""
+    return isinstance(value, Mapping) or (hasattr(value, "__torch_function__") and not is_tensor(value))
+
+
+def _join_nested(join: Callable[..., Any], inputs: Sequence[Any], dim: Any, dtype: Any, out: Any) -> Any:
+    first = inputs[0]
+    if hasattr(first, "__torch_function__"):
+        joins = backend_of_dtype(sys.modules["torch"].uint8).plain_joins
+        result = joins[join is stack](list(inputs), dim, **({} if out is None else {"out": out}))
+        return result if dtype is None else result.to(dtype)
+    if out is not None:
+        raise TypeError("out is for arrays and tensors, but the inputs are mappings: join each key by itself")
+    for i, mapping in enumerate(inputs):
+        if not isinstance(mapping, Mapping):
+            raise TypeError(
+                f"input {i} is a {type(mapping).__name__}, but input 0 is a {type(first).__name__}"
+            )
+        if mapping.keys() != first.keys():
+            raise ShapeError(f"input {i} has the keys {list(mapping)}, but input 0 has {list(first)}")
+    results = {}
+    for key in first:
+        try:
+            results[key] = join([mapping[key] for mapping in inputs], dim, dtype=dtype)
+        except Exception as error:
+            error.add_note(f"This was under the key {key!r}.")
+            raise
+    return results
+
+
 def _flat(arrays: Iterable[Any], dtype: Any, out: Any) -> Any:
     inputs, backend = inputs_of(arrays)
-    if (result := backend.attempt("copy", inputs, 0, CAT | FLAT, dtype, out)) is not None:
+    if _is_nested(inputs[0]):
+        return _join_nested(cat, inputs, None, dtype, out)
+    if (result := attempt(_FLAT_CAT, backend, out, (inputs, 0, dtype))) is not None:
         return result
     if out is None and numpy_flattens(inputs):
-        return np.concatenate(inputs, axis=None, dtype=dtype)
+        return _concatenate(inputs, axis=None, dtype=dtype)
     return cat(flattened(inputs), dtype=dtype, out=out)
 
 
@@ -82,8 +120,9 @@ def cat(
     )
     if backend is None:
         arrays, backend = inputs_of(arrays)
-    join = backend.join
-    return join(arrays, dim, CAT, dtype, out)
+        if _is_nested(arrays[0]):
+            return _join_nested(cat, arrays, dim, dtype, out)
+    return call(_CAT, backend, out, (arrays, dim, dtype))
 
 
 def stack(
@@ -102,5 +141,6 @@ def stack(
     )
     if backend is None:
         arrays, backend = inputs_of(arrays)
-    join = backend.join
-    return join(arrays, dim, STACK, dtype, out)
+        if _is_nested(arrays[0]):
+            return _join_nested(stack, arrays, dim, dtype, out)
+    return call(_STACK, backend, out, (arrays, dim, dtype))

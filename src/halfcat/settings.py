@@ -13,10 +13,10 @@ AUTOMATIC = -1
 class Settings(ctypes.Structure):
     """The values in force. Compiled code reads this struct in place."""
 
-    _fields_ = (("threads", ctypes.c_int64), ("delegate", ctypes.c_int64), ("cache_bytes", ctypes.c_int64))
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("threads", "delegate", "cache_bytes", "wait"))
 
 
-_RANGES = {"threads": (1, 256), "delegate": (0, 1), "cache_bytes": (0, 2**62)}
+_RANGES = {"threads": (1, 256), "delegate": (0, 1), "cache_bytes": (0, 2**62), "wait": (0, 1)}
 
 
 def _checked(name: str, value: int, label: str) -> int:
@@ -27,7 +27,7 @@ def _checked(name: str, value: int, label: str) -> int:
 
 
 def _from_environment() -> dict[str, int]:
-    values = {"threads": AUTOMATIC, "delegate": 1, "cache_bytes": AUTOMATIC}
+    values = {"threads": AUTOMATIC, "delegate": 1, "cache_bytes": AUTOMATIC, "wait": 0}
     for name in values:
         variable = f"HALFCAT_{name.upper()}"
         if text := os.environ.get(variable, "").strip():
@@ -57,18 +57,23 @@ def _apply() -> None:
 
 @contextmanager
 def options(
-    *, threads: int | None = None, delegate: bool | None = None, cache_bytes: int | None = None
+    *,
+    threads: int | None = None,
+    delegate: bool | None = None,
+    cache_bytes: int | None = None,
+    wait: bool | None = None,
 ) -> Iterator[None]:
     """Change how halfcat works, in the whole process, inside a ``with`` block. Results stay the same.
 
     ``threads`` is the most threads that one call uses. ``delegate=False`` keeps calls on the kernels
-    even where the backend is as fast. ``cache_bytes`` bounds the freed memory that is kept for reuse.
+    even where NumPy or torch is as fast. ``cache_bytes`` bounds the freed memory that is kept for reuse.
+    ``wait=True`` makes a call wait for its kernel to be compiled, as ``delegate=False`` does.
 
     >>> with hc.options(threads=1, cache_bytes=0):
     ...     hc.cat([np.ones(2), np.zeros(1)])
     array([1., 1., 0.])
     """
-    given = {"threads": threads, "delegate": delegate, "cache_bytes": cache_bytes}
+    given = {"threads": threads, "delegate": delegate, "cache_bytes": cache_bytes, "wait": wait}
     key = object()
     _layers[key] = {
         name: _checked(name, index(value), name) for name, value in given.items() if value is not None

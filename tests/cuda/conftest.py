@@ -18,6 +18,8 @@ from halfcat.backends.torch.backend import TORCH
 from halfcat.core.status import ON_DEVICE
 from halfcat.kernels.cuda import kernels
 from halfcat.kernels.cuda.launch import Launcher
+from halfcat.ops.copy import Cut, Join
+from halfcat.ops.pad import Pad
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -93,8 +95,8 @@ def device(request, monkeypatch):
     if HAS_GPU:
         return torch.device("cuda", torch.cuda.current_device())
     request.getfixturevalue("interpreted")
-    for entry in ("copy", "allocate_outputs", "pad"):  # as the CPU's builtins answer for CUDA tensors
-        monkeypatch.setattr(TORCH, entry, lambda *arguments: ON_DEVICE)
+    for operation in (Join, Cut, Pad):  # as the CPU's builtins answer for CUDA tensors
+        monkeypatch.setitem(TORCH.builtins, operation.builtin, lambda *arguments: ON_DEVICE)
     return torch.device("cpu")
 
 

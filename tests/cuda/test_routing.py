@@ -16,7 +16,11 @@ from torch.utils import dlpack
 import halfcat as hc
 from halfcat.backends.torch import internals
 from halfcat.backends.torch.backend import TORCH
-from halfcat.core.status import CAT, CUT, ON_DEVICE, PAD, STACK, UNSUPPORTED, UNSUPPORTED_OUT
+from halfcat.core.modes import CAT
+from halfcat.core.status import ON_DEVICE, UNSUPPORTED, UNSUPPORTED_OUT
+from halfcat.dispatch import run
+from halfcat.ops.copy import CUTS, JOINS
+from halfcat.ops.pad import PADS
 
 DLPACK_CUDA = 2
 
@@ -34,22 +38,26 @@ def disguised(tensor, index=0):
 
 
 def test_the_keys_of_cuda_tensors_are_derived_rightly():
-    keys = internals.on_device(internals.discover(), "cuda")
+    keys = internals.on_device(internals.probe(), "cuda")
     assert internals._keys(disguised(torch.ones(1))) == keys.normal_keys
     with torch.inference_mode():
         assert internals._keys(disguised(torch.ones(1))) == keys.inference_keys
 
 
 def test_the_cpu_kernels_never_take_a_cuda_tensor():
-    TORCH.load()
-    x, target = torch.ones(4), torch.zeros(8)
+    x, target, cat, cut = torch.ones(4), torch.zeros(8), JOINS[CAT], CUTS[CAT]
+
+    def status(operation, out, *args):
+        return TORCH.builtins[operation.builtin](operation.spec, out, args)
+
     with hc.options(delegate=False):
-        assert TORCH.copy([disguised(x), x], 0, CAT, None, None) == ON_DEVICE
-        assert TORCH.copy([x, disguised(x)], 0, CAT, None, None) == ON_DEVICE
-        assert TORCH.copy([x, x], 0, CAT, None, disguised(target)) == UNSUPPORTED_OUT
-        assert TORCH.copy(target.split(4), 0, CUT, None, disguised(torch.ones(8))) == ON_DEVICE
-        assert TORCH.allocate_outputs(disguised(x), 0, CAT, (2, 2)) == ON_DEVICE
-        assert TORCH.pad([x, disguised(x)], 0, STACK | PAD, x[0], None) == ON_DEVICE
+        hc.split(hc.cat(list(hc.pad_stack([x]))), 2)
+        assert status(cat, None, [disguised(x), x], 0, None) == ON_DEVICE
+        assert status(cat, None, [x, disguised(x)], 0, None) == ON_DEVICE
+        assert status(cat, disguised(target), [x, x], 0, None) == UNSUPPORTED_OUT
+        assert status(cut, target.split(4), disguised(torch.ones(8)), 0, (4, 4)) == ON_DEVICE
+        assert status(cut, None, disguised(x), 0, (2, 2)) == ON_DEVICE
+        assert status(PADS["left"], None, [x, disguised(x)], x[0], 1, None, 1) == ON_DEVICE
     assert not target.any()
 
 
@@ -72,8 +80,7 @@ def test_mixed_devices_reach_no_kernel_and_the_error_names_the_input(first, seco
         for tensor, index in ((torch.ones(2), first), (torch.ones(2), second), (memory, second))
     )
     with hc.options(delegate=False):
-        TORCH.load()
-        assert TORCH.run("copy", [x, y], 0, CAT, None, None) == UNSUPPORTED
+        assert run(JOINS[CAT], TORCH, None, ([x, y], 0, None)) == (None, UNSUPPORTED)
         with pytest.raises(RuntimeError, match=f"input 2 is on {y.device}, but input 0 is on {x.device}"):
             hc.cat([x, x, y])
         with pytest.raises(RuntimeError, match=f"out is on {y.device}, but input 0 is on {x.device}"):
@@ -82,12 +89,12 @@ def test_mixed_devices_reach_no_kernel_and_the_error_names_the_input(first, seco
 
 
 def test_a_cpu_tensor_or_a_fake_one_is_given_no_launcher():
-    TORCH.load()
     with hc.options(delegate=False):
-        assert TORCH.run("copy", [torch.ones(2), disguised(torch.ones(2))], 0, CAT, None, None) == UNSUPPORTED
+        mixed = [torch.ones(2), disguised(torch.ones(2))]
+        assert run(JOINS[CAT], TORCH, None, (mixed, 0, None)) == (None, UNSUPPORTED)
         with FakeTensorMode():
             fake = torch.empty(2, device="cuda")
-        assert TORCH.run_on_device("copy", [fake, fake], 0, CAT, None, None) == UNSUPPORTED
+        assert TORCH.run_on_device("join", CAT, None, ([fake, fake], 0, None), True) == UNSUPPORTED
 
 
 def test_a_call_that_no_regime_takes_loads_nothing():
@@ -101,8 +108,8 @@ def test_a_call_that_no_regime_takes_loads_nothing():
         regimes.DEFAULT_JOINS.clear(), regimes.DEFAULT_CUTS.clear()
         sys.path.append({str(Path(__file__).parents[1])!r})
         x = runpy.run_path({__file__!r})["disguised"](torch.ones(1024, 1024))
-        TORCH.join_itself = TORCH.cut_itself = lambda *arguments: "torch"
-        TORCH.pad_itself = lambda *arguments: x
+        TORCH.join = TORCH.cut = lambda *arguments: "torch"
+        TORCH.pad = lambda *arguments: x
         print(hc.cat([x, x]), hc.stack([x, x], dtype=torch.half), hc.split(x, 2), pad_stack([x, x]))
         print(sorted({{"triton", "numba", "llvmlite", "halfcat.backends.torch.cuda"}} & set(sys.modules)))
     """,

@@ -1,6 +1,6 @@
 import pytest
 
-from halfcat.math import on_numpy, on_torch
+from halfcat.ops.math import MathOperation
 
 
 @pytest.fixture(params=["float16", "bfloat16"])
@@ -10,6 +10,6 @@ def half(request):
 
 @pytest.fixture
 def math_kernels(monkeypatch):
-    """Fail the test if a call of ``hc.math`` is handed to the backend."""
-    for side in (on_numpy, on_torch):
-        monkeypatch.setattr(side, "compute", lambda *arguments: pytest.fail("the call went to the backend"))
+    """Fail the test if a call of ``hc.math`` is handed to NumPy or torch."""
+    for family in MathOperation.__subclasses__():
+        monkeypatch.setattr(family, "compute", lambda *_, **__: pytest.fail("the call went to the library"))

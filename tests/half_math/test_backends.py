@@ -6,7 +6,6 @@ import torch
 from support import NumPy, Torch, as_numpy, assert_same, run_python
 
 import halfcat as hc
-from halfcat.math import on_numpy, on_torch, route
 
 from .reference import EVERY_PATTERN, assert_rounded, exact, in_backend, tensor
 
@@ -47,16 +46,6 @@ def outcome(name, backend, dtype, namespace=hc.math):
     return CALLS[name](
         namespace, backend.array(X, dtype), backend.array(Y, dtype), lambda i: backend.array(i, "int64")
     )
-
-
-@pytest.fixture
-def without_kernels(monkeypatch):
-    def switch():
-        monkeypatch.setattr(route, "_known", {})
-        for side in (on_numpy, on_torch):
-            monkeypatch.setattr(side, "suits_kernels", lambda args: False)
-
-    return switch
 
 
 def test_the_public_names():

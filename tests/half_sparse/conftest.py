@@ -1,7 +1,6 @@
 import pytest
 import torch
 
-from halfcat.math import on_torch
 from halfcat.sparse import entries
 
 
@@ -11,7 +10,7 @@ def half(request):
 
 
 @pytest.fixture(params=["kernels", "torch", "cuda"])
-def device(request, monkeypatch):
+def device(request, monkeypatch, without_kernels):
     """The CPU with the kernels, the CPU with the code that other devices use, and CUDA if there is one."""
     if request.param == "cuda" and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
@@ -19,12 +18,11 @@ def device(request, monkeypatch):
         in_torch = entries.merge_in_torch
 
         def only_if_empty(shape, lists, *rest):
+            result = in_torch(shape, lists, *rest)  # which names a wrong index
             assert any(part.numel() == 0 for pair in lists for part in pair), "it went to torch"
-            return in_torch(shape, lists, *rest)
+            return result
 
         monkeypatch.setattr(entries, "merge_in_torch", only_if_empty)
     elif request.param == "torch":
-        monkeypatch.setattr(on_torch, "suits_kernels", lambda args: False)
-        monkeypatch.setattr(entries, "_on_kernels", lambda *arguments: None)
-        monkeypatch.setattr("halfcat.math.route._known", {})
+        without_kernels()
     return "cuda" if request.param == "cuda" else "cpu"

@@ -11,7 +11,7 @@ import torch
 from support import BACKENDS, NumPy, Torch, as_numpy, assert_same, run_python
 
 import halfcat as hc
-from halfcat.backends import backend_of
+from halfcat import consuming, dispatch
 from halfcat.runtime.control import pool
 
 N = 1 << 20
@@ -153,15 +153,14 @@ def test_consume_keeps_the_list_on_an_error(backend, monkeypatch):
 
 def test_an_interrupted_consume_loses_nothing(backend, monkeypatch):
     parts = [joined(backend, i, 2 * N) for i in range(4)]
-    target, allowed = backend_of(parts[0]), iter(range(2))
-    join = target.join
+    allowed = iter(range(2))
 
     def interrupted(*arguments):
         if next(allowed, None) is None:
             raise KeyboardInterrupt
-        return join(*arguments)
+        return dispatch.call(*arguments)
 
-    monkeypatch.setattr(target, "join", interrupted)
+    monkeypatch.setattr(consuming, "call", interrupted)
     with pytest.raises(KeyboardInterrupt):
         hc.cat(parts, consume=True)
     assert [(len(part), float(part.min()), float(part.max())) for part in parts] == [

@@ -78,7 +78,7 @@ def test_bounds_checking_stops_an_overrun(tmp_path):
         import ctypes, os, signal
         from halfcat.jit import loader
         from halfcat.core.table import AXES
-        address = loader.load("safety.overrun", "poke_unit")["poke"]
+        address = loader.link(loader.Unit("safety.overrun", "poke_unit"))["poke"]
         poke = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)
         poke(AXES - 1)
         if not (child := os.fork()):

@@ -1,4 +1,4 @@
-"""Finds the backend that an array belongs to, without importing one that the program has not."""
+"""Finds the backend that an array belongs to, without importing torch if the program has not."""
 
 import sys
 from collections.abc import Iterable, Sequence
@@ -6,16 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from halfcat.backends.base import Backend, is_traced
+from halfcat.backends.base import Backend, is_tensor, is_traced
 from halfcat.backends.numpy.backend import NUMPY
 from halfcat.core.shapes import joined_shape
 
 #: The plain array types that have been met, for callers that cannot afford a call.
 BY_TYPE: dict[type, Backend] = {np.ndarray: NUMPY}
-
-
-def is_tensor(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def _torch_backend() -> Backend:
@@ -29,6 +25,11 @@ def _torch_backend() -> Backend:
 def backend_of(array: object) -> Backend:
     """torch for a tensor. NumPy for all else, since it converts lists and dispatches on duck arrays."""
     return _torch_backend() if is_tensor(array) else NUMPY
+
+
+def backend_for(*values: object) -> Backend:
+    """torch if any of these is a tensor."""
+    return _torch_backend() if any(is_tensor(value) for value in values) else NUMPY
 
 
 def backend_of_dtype(dtype: object) -> Backend:

@@ -1,29 +1,23 @@
-"""The route of a join or a cut: to the kernels if they take it, and otherwise to the backend."""
+"""The interface that NumPy and torch each implement, for copies and for math alike."""
 
-import math
 import sys
-from abc import abstractmethod
-from collections.abc import Callable
-from operator import index
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from halfcat.backends.binding import Arrays, Binding
-from halfcat.core.shapes import Shape, joined_shape, piece_shape
-from halfcat.core.status import (
-    CAT,
-    CUT,
-    FRESH,
-    INPUT_BYTES,
-    MODE_ACTIVE,
-    OVERLAP,
-    REQUIRES_GRAD,
-    STACK,
-    TINY_BYTES,
-)
-from halfcat.errors import CastError, ShapeError
-from halfcat.runtime.state import POOLED_BYTES
+from halfcat import settings
+from halfcat.backends.dtypes import DtypeTable, fill_table
+from halfcat.core.shapes import Shape
+from halfcat.core.status import ON_DEVICE, TINY_BYTES
+from halfcat.errors import CastError
+
+Arrays = Sequence[Any]
+Box = tuple[slice, ...]
 
 DYNAMO = "torch._dynamo"
+#: After this many tiny calls of a kind that the library is slow at, many more are expected.
+SLOW_CALLS = 64
 _modules = sys.modules
 
 
@@ -32,218 +26,228 @@ def is_traced() -> bool:
     return DYNAMO in _modules and _modules["torch"].compiler.is_dynamo_compiling()
 
 
-def check_one_target(dtype: Any, out: Any) -> None:
-    if dtype is not None and out is not None:
-        raise TypeError("give dtype or out, not both: out has a dtype of its own")
+def is_tensor(value: object) -> bool:
+    return isinstance(value, getattr(_modules.get("torch"), "Tensor", ()))
 
 
-class Backend(Binding):
-    """A library of arrays. Subclasses say how to read its arrays and how it does the work itself."""
+class Backend(ABC):
+    """A library of arrays: how compiled code is linked to it, its rules, and the work that it does itself."""
 
+    name: str
     title: str
+    library: Any
     array_type: Any
+    #: The types that the kernels read.
+    plain_types: tuple[type, ...]
     int32: Any
     int64: Any
-    #: The backend's own cat and stack, indexed by CAT and STACK.
+    #: The library's own cat and stack, indexed by CAT and STACK.
     plain_joins: tuple[Callable[..., Any], Callable[..., Any]]
+    #: Whether it gives a join's ``out`` the shape that it needs.
+    resizes_out: bool
 
     def __init__(self) -> None:
-        super().__init__()
-        self._shortcut = self.array_type, self.plain_joins
-        #: ``join(arrays, dim, mode, dtype, out)``: a cat, or with STACK as the mode, a stack.
-        self.join: Callable[..., Any] = self._join_when_cold
+        #: The builtins that are loaded, by their ``dispatch.Builtin``.
+        self.builtins: dict[Any, Callable[..., Any]] = {}
+        #: The size from which a copy loads its builtin.
+        self.tiny_bytes = self._slow_calls = 0
+        self._follow_settings()
+        settings.listeners.append(self._follow_settings)
+        self._is_linked = False
+        self._dtype_table = DtypeTable()
+        self._codes: dict[Any, int] = {}
 
-    def load(self) -> None:
-        super().load()
-        self.join = self._join
+    @property
+    def loaded(self) -> bool:
+        """Whether any builtin is."""
+        return bool(self.builtins)
 
-    @abstractmethod
-    def shapes(self, arrays: Arrays, label: str = "input") -> list[Shape]:
-        """Their shapes, or a TypeError if one does not belong to this backend."""
+    # Linking
 
-    @abstractmethod
-    def may_overlap(self, first: Arrays, second: Arrays) -> bool:
-        """Whether writing to one of ``second`` might change one of ``first``, or that cannot be told."""
+    def _follow_settings(self) -> None:
+        self.tiny_bytes = TINY_BYTES if settings.current.delegate else 0
 
-    @abstractmethod
-    def checked_dtype(self, dtype: Any) -> Any:
-        """The backend's dtype for a caller's ``dtype=``, or a TypeError."""
-
-    @abstractmethod
-    def is_resized(self, out: Any) -> bool:
-        """Whether the backend would give a join's ``out`` the shape that it needs."""
-
-    @abstractmethod
-    def join_itself(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> Any:
-        """The join by the backend's own functions. ``out`` has been checked and overlaps no input."""
+    def note_slow_call(self) -> None:
+        """Count a call that would gain from the kernels at any size. After many, tiny calls load them."""
+        self._slow_calls += 1
+        if self._slow_calls >= SLOW_CALLS:
+            self.tiny_bytes = 0
 
     @abstractmethod
-    def cut_itself(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
-        """The cut by the backend's own functions."""
+    def precheck(self, arrays: Arrays, work: int) -> int:
+        """OK if copying these arrays, and ``work`` more bytes, is worth loading a builtin; else a status."""
 
     @abstractmethod
-    def fill_pieces(self, out: Arrays, whole: Any, axis: int, mode: int, extents: Shape) -> None:
-        """The same into ``out``, which has been checked and does not overlap ``whole``."""
+    def probe(self) -> tuple[Any, ...]:
+        """The parameters of this backend's ``natives``, or KernelsUnavailable if its structs have moved."""
 
     @abstractmethod
-    def assign(self, targets: Arrays, sources: Arrays) -> None:
-        """Copy each source into its target, having first made sure that all can be written."""
+    def publish(self) -> None:
+        """Give compiled code the symbols that this backend's ``natives`` use."""
 
-    @abstractmethod
-    def as_array(self, value: Any, dtype: Any = None) -> Any:
-        """``value`` as this backend's array, cast if need be. New arrays are on the CPU."""
+    def link(self) -> None:
+        from halfcat.jit import loader
 
-    @abstractmethod
-    def held(self, fill: Any, dtype: Any) -> Any:
-        """What to store for ``fill``, or None if ``dtype`` would lose it. A float may be rounded."""
+        with loader.lock:
+            if not self._is_linked:
+                self.publish()
+                self.learn_dtypes()
+                loader.publish(f"halfcat_{self.name}_dtypes", self._dtype_table)
+                loader.publish_object(f"halfcat_{self.name}_by_dtype", self._codes)
+                self._is_linked = True
 
-    @abstractmethod
-    def pad_itself(self, array: Any, shape: Shape, box: tuple[slice, ...], fill: Any) -> Any:
-        """An array of ``shape`` that holds ``array`` in ``box``, and the number ``fill`` elsewhere."""
-
-    def in_mode(self) -> bool:
-        """Whether a mode, transform or trace has to see the library's own operations."""
-        return is_traced()
-
-    def record_padding(self, result: Any, arrays: Arrays, boxes: list[tuple[slice, ...]]) -> Any:
-        """``result``, with gradients that flow from each box to its input."""
-        return result
-
-    def is_worth_recording(self, arrays: Arrays, pieces: int) -> bool:
-        """Whether a copy of ``arrays`` saves more than recording its gradients from Python costs."""
+    def tries_device(self) -> bool:
+        """Whether a copy that the CPU's builtin declined with ON_DEVICE may go to the device's."""
         return False
 
-    def join_recorded(self, arrays: Arrays, dim: int, mode: int, dtype: Any) -> Any:
-        """A join on the kernels that records gradients, or a status."""
-        return REQUIRES_GRAD
+    def run_on_device(self, name: str, mode: int, out: Any, args: tuple[Any, ...], wait: bool) -> Any:
+        """The result or status of the device's copy builtin of that name."""
+        return ON_DEVICE
 
-    def cut_recorded(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
-        """A cut on the kernels that records gradients, or a status."""
-        return REQUIRES_GRAD
+    # Dtypes
 
-    def _join_when_cold(self, arrays: Arrays, dim: Any, mode: int, dtype: Any, out: Any) -> Any:
-        """Sends a tiny call straight to the backend. Each Python call here would cost it a tenth more."""
-        if dtype is None and out is None and not (DYNAMO in _modules and is_traced()):
-            plain, joins = self._shortcut
-            for array in arrays:
-                if type(array) is not plain:
-                    break
-            else:
-                try:
-                    if (arrays[0].nbytes + INPUT_BYTES) * len(arrays) < self.tiny_bytes:
-                        result = joins[mode](arrays, dim)
-                        if result.nbytes >= TINY_BYTES:  # the first input misled the estimate
-                            self.tiny_bytes = 0
-                        return result
-                except Exception:  # the full route finds the cause, or skips inputs of shape (0,)
-                    pass
-        return self._join(arrays, dim, mode, dtype, out)
+    @abstractmethod
+    def dtype_codes(self) -> dict[Any, int]:
+        """The code for each spelling of each dtype that the kernels move."""
 
-    def _join(self, arrays: Arrays, dim: Any, mode: int, dtype: Any, out: Any) -> Any:
-        result = (
-            MODE_ACTIVE if DYNAMO in _modules and is_traced() else self.copy(arrays, dim, mode, dtype, out)
-        )
-        if type(result) is not int:
-            return result
-        if type(dim) is not int:
-            return self._join(arrays, index(dim), mode, dtype, out)
-        if result != MODE_ACTIVE and self.supply(result):
-            result = self.run("copy", arrays, dim, mode, dtype, out)
-        if type(result) is int and result == REQUIRES_GRAD and out is None:
-            result = self.join_recorded(arrays, dim, mode, dtype)
-        if type(result) is not int:
-            return result
-        if out is not None:
-            self.check_out(arrays, dim, mode, dtype, out)
-            if result == OVERLAP or self.may_overlap(arrays, [out]):
-                arrays, dim, mode = [self.join(arrays, dim, mode, out.dtype, None)], 0, CAT
-        try:
-            return self.join_itself(arrays, dim, mode, dtype, out)
-        except (ValueError, RuntimeError, IndexError, TypeError, OverflowError):
-            try:
-                joined_shape(self.shapes(arrays), dim, stack=bool(mode & STACK))
-                if dtype is not None and self.name == "numpy":
-                    self.check_casts(arrays, dtype)
-            except (ValueError, TypeError) as cause:
-                raise cause from None
-            raise
+    def has_new_dtypes(self) -> bool:
+        """Whether ``dtype_codes`` would now give more than it last did."""
+        return False
 
-    def check_out(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> None:
-        check_one_target(dtype, out)
-        needed = joined_shape(self.shapes(arrays), dim, stack=bool(mode & STACK))
-        (shape,) = self.shapes([out], "out")
-        if shape != needed and not self.is_resized(out):
-            raise ShapeError(f"out has shape {shape}, but shape {needed} is needed")
-        self.check_casts(arrays, out.dtype)
+    def learn_dtypes(self) -> None:
+        codes = self.dtype_codes()
+        fill_table(self._dtype_table, codes, self.promote, self.kernels_cast)
+        self._codes.update(codes)
+
+    @abstractmethod
+    def promote(self, first: Any, second: Any) -> Any:
+        """The dtype of a join of two dtypes, or None."""
+
+    @abstractmethod
+    def can_cast(self, source: Any, target: Any) -> bool:
+        """Whether a join may write ``source`` into an ``out`` of ``target``."""
+
+    def kernels_cast(self, source: Any, target: Any) -> bool:
+        """Whether the kernels may make this cast."""
+        return self.can_cast(source, target)
 
     def check_casts(self, arrays: Arrays, dtype: Any) -> None:
         for i, array in enumerate(arrays):
             if hasattr(array, "dtype") and not self.can_cast(array.dtype, dtype):
                 raise CastError(f"input {i} has dtype {array.dtype}, which cannot be cast to {dtype}")
 
-    def attempt(self, entry: str, *arguments: Any) -> Any:
-        """The result of a builtin, or None: a short way for calls whose full checks cost Python a loop."""
-        result = MODE_ACTIVE if DYNAMO in _modules and is_traced() else getattr(self, entry)(*arguments)
-        if type(result) is int and result != MODE_ACTIVE and self.supply(result):
-            result = self.run(entry, *arguments)
-        return None if type(result) is int else result
+    @abstractmethod
+    def checked_dtype(self, dtype: Any) -> Any:
+        """The library's dtype for a caller's ``dtype=``, or a TypeError."""
 
-    def empty(self, shape: Shape, dtype: Any) -> Any:
-        """An uninitialised row-major array on the CPU, in recycled memory if it is large."""
-        library = _modules[self.name]
-        if math.prod(shape) * dtype.itemsize >= POOLED_BYTES:
-            model = library.broadcast_to(library.empty((), dtype=dtype, device="cpu"), shape)
-            pieces = self.run("allocate_outputs", model, 0, CAT, shape[:1])
-            if type(pieces) is not int:
-                return pieces[0]
-        return library.empty(shape, dtype=dtype, device="cpu")
+    @abstractmethod
+    def is_half(self, dtype: Any) -> bool: ...
 
-    def cut_on_kernels(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
-        """New pieces, or a status."""
-        pieces = self.allocate_outputs(whole, axis, mode, extents)
-        if type(pieces) is int and self.supply(pieces):
-            pieces = self.run("allocate_outputs", whole, axis, mode, extents)
-        if type(pieces) is int:
-            return pieces
-        result = self.copy(pieces, axis, mode | CUT | FRESH, None, whole)
-        if type(result) is int and self.supply(result):
-            result = self.run("copy", pieces, axis, mode | CUT | FRESH, None, whole)
-        return result if type(result) is int else pieces
+    def same_dtype(self, first: Any, second: Any) -> bool:
+        """Whether two arrays have one dtype, byte order aside."""
+        return first.dtype == second.dtype
 
-    def cut(self, whole: Any, axis: int, mode: int, extents: Shape, out: Arrays | None) -> tuple[Any, ...]:
-        """Cut ``whole`` into pieces of checked ``extents``; with STACK in ``mode``, without the axis."""
-        if out is not None:
-            return self._cut_into(whole, axis, mode, extents, tuple(out))
-        result: Any = (
-            MODE_ACTIVE
-            if DYNAMO in _modules and is_traced()
-            else self.cut_on_kernels(whole, axis, mode, extents)
-        )
-        if type(result) is not int:
-            return result
-        if result == REQUIRES_GRAD:
-            result = self.cut_recorded(whole, axis, mode, extents)
-        return self.cut_itself(whole, axis, mode, extents) if type(result) is int else result
+    @abstractmethod
+    def half_result(self, operands: Arrays) -> Any:
+        """The half dtype that arithmetic on these arrays and numbers gives, or None if it gives another."""
 
-    def _cut_into(self, whole: Any, axis: int, mode: int, extents: Shape, out: tuple[Any, ...]) -> Any:
-        if len(out) != len(extents):
-            raise ShapeError(f"out holds {len(out)} arrays, but there are {len(extents)} pieces")
-        if out and self.attempt("copy", out, axis, mode | CUT, extents, whole) is not None:
-            return out
-        outline = tuple(whole.shape)
-        needed = {size: piece_shape(outline, axis, size, drop=bool(mode & STACK)) for size in set(extents)}
-        fits = True
-        for i, (target, shape, size) in enumerate(zip(out, self.shapes(out, "out"), extents, strict=True)):
-            if shape != needed[size]:
-                fits = False
-                if 0 not in shape or not self.is_resized(target):
-                    raise ShapeError(f"out {i} has shape {shape}, but shape {needed[size]} is needed")
-            if target.dtype != whole.dtype:
-                raise CastError(f"out {i} has dtype {target.dtype}, but the input's {whole.dtype} is needed")
-        # The attempt above declines pieces without elements, whose place among the others it cannot see.
-        if not (fits and 0 in extents) or self.attempt("copy", out, axis, mode | CUT, None, whole) is None:
-            if self.may_overlap([whole], out):
-                self.assign(out, self.cut(whole, axis, mode, extents, None))
-            else:
-                self.fill_pieces(out, whole, axis, mode, extents)
-        return out
+    @abstractmethod
+    def representable(self, fill: Any, dtype: Any) -> Any:
+        """What to store for ``fill``, or None if ``dtype`` would lose it. A float may be rounded."""
+
+    # Arguments
+
+    @abstractmethod
+    def shapes(self, arrays: Arrays, label: str = "input") -> list[Shape]:
+        """Their shapes, or a TypeError if one belongs to the other library."""
+
+    @abstractmethod
+    def as_array(self, value: Any, dtype: Any = None) -> Any:
+        """``value`` as this library's array, cast if need be. New arrays are on the CPU."""
+
+    @abstractmethod
+    def array(self, value: Any, name: str) -> Any:
+        """The array for a math argument, or a TypeError that names it."""
+
+    def operand(self, value: Any, name: str) -> Any:
+        """The same, or a Python number where the library takes a scalar for one."""
+        return self.array(value, name)
+
+    @abstractmethod
+    def indices(self, value: Any, like: Any) -> Any:
+        """An int64 array for an ``index`` argument, on the device of ``like``."""
+
+    @abstractmethod
+    def row_major(self, x: Any) -> Any:
+        """``x``, or a row-major copy."""
+
+    @abstractmethod
+    def is_row_major(self, x: Any) -> bool: ...
+
+    @abstractmethod
+    def may_overlap(self, first: Arrays, second: Arrays) -> bool:
+        """Whether writing to one of ``second`` might change one of ``first``, or that cannot be told."""
+
+    def in_mode(self) -> bool:
+        """Whether a mode, transform or trace has to see the library's own operations."""
+        return is_traced()
+
+    def defers_loading(self) -> bool:
+        """Whether a mode is active that would see or disturb the probe."""
+        return False
+
+    def has_values(self, x: Any) -> bool:
+        """Whether Python may branch on the array's values and loop over its size."""
+        return not is_traced()
+
+    # The library's own work
+
+    @abstractmethod
+    def join(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> Any:
+        """A cat or a stack. ``out`` has been checked and overlaps no input."""
+
+    @abstractmethod
+    def cut(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
+        """Row-major copies of the pieces."""
+
+    @abstractmethod
+    def cut_into(self, out: Arrays, whole: Any, axis: int, mode: int, extents: Shape) -> None:
+        """The same into ``out``, which has been checked and does not overlap ``whole``."""
+
+    @abstractmethod
+    def assign(self, targets: Arrays, sources: Arrays) -> None:
+        """Copy each source into its target, having first made sure that all can be written."""
+
+    def update(self, out: Any, result: Any) -> None:
+        """Copy ``result`` into ``out`` as an in-place operation does, which in torch records gradients."""
+        self.assign([out], [result])
+
+    @abstractmethod
+    def pad(self, array: Any, shape: Shape, box: Box, fill: Any) -> Any:
+        """An array of ``shape`` that holds ``array`` in ``box``, and the number ``fill`` elsewhere."""
+
+    @abstractmethod
+    def astype(self, x: Any, dtype: Any) -> Any:
+        """A copy in ``dtype``."""
+
+    @abstractmethod
+    def widen(self, value: Any) -> Any:
+        """A floating array in float64, or in the widest type of its device. Other values stay as they are."""
+
+    @abstractmethod
+    def narrow(self, wide: Any, dtype: Any) -> Any:
+        """A wide array rounded once to a half dtype."""
+
+    def quietly(self) -> AbstractContextManager[Any]:
+        """A context without floating-point warnings, which the math kernels do not give."""
+        return nullcontext()
+
+
+def ready_to_round(library: Any, wide: Any, plain: Any) -> Any:
+    """Float64 values moved so that a cast by way of float32 rounds them once. ``plain`` has no gradient.
+
+    Each goes to its nearest value of 13 bits, which every tie is, and a little way back.
+    """
+    large = plain * 2.0**40 + plain
+    rest = plain - (large - (large - plain))
+    return wide - (library.nan_to_num(rest - library.sign(rest) * abs(plain) * 2.0**-14) + 0.0)

@@ -1,43 +1,29 @@
-"""Compiled: the two builtins through which every join and cut runs, written once for both backends.
+"""Compiled: the builtins ``join``, ``cut``, ``pad`` and ``empty``, written once for both backends.
 
-They hold the GIL except while copying much, and return a result or a status. A backend supplies:
-
-- ``blocked()``: a status on the thread's state;
-- ``describe(object, view, mode)``: a status, having filled in the view;
-- ``arrange(table, stack, order)``: the result's axes, outermost first;
-- ``create(element, rank, sizes, strides, pooled_bytes)``: a new array or 0; strides in elements;
-- ``finish(written, flags)``: nonzero if it raised. ``written`` is the caller's ``out``, or 0;
-- ``prefetch_metadata(near, far)``: prefetches for two objects that ``describe`` will meet.
-
-What happens to the finished table is up to an ``Engine``, which by default is the CPU's.
+Each is called as ``builtin(mode, out, arguments)`` and returns a result or a status. It holds the GIL except
+during a large copy. A backend supplies its ``Natives``, and a device its ``Engine``.
 """
 
+from ctypes import Structure
 from typing import Any, NamedTuple
 
 from halfcat.backends.dtypes import DtypeTable
+from halfcat.backends.natives import Natives, natives_of
 from halfcat.core import padding
 from halfcat.core.build import as_layout, collector, common_size, kind_of, new_axes, new_view, overlaps
+from halfcat.core.modes import ALIKE, BLANK, CUT, DETACHED, DRY, EAGER, FRESH, LEFT, PAD, STACK
 from halfcat.core.status import (
-    ALIKE,
-    BLANK,
-    CUT,
-    DETACHED,
-    DRY,
     FAILED,
-    FRESH,
-    LEFT,
     NO_MEMORY,
     OK,
     OVERLAP,
-    PAD,
-    STACK,
     TINY,
     UNSUPPORTED,
     UNSUPPORTED_CAST,
     UNSUPPORTED_DTYPE,
     UNSUPPORTED_OUT,
 )
-from halfcat.core.table import MAX_RANK, WIDTH_MASK, Table
+from halfcat.core.table import MAX_RANK, WIDTH_MASK, Table, words
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, primitive, words_at
 from halfcat.jit.system import (
@@ -71,7 +57,21 @@ BRIEF_BYTES = 128 * 1024
 #: A cut's piece is pooled if this many like it, or all that there are, would be. Trades against mappings.
 POOLED_PIECES = 8
 
-new_table, new_job = on_stack(Table), on_stack(Job)
+
+class Request(Structure):
+    """The arguments of one copy. Each but the first two is a Python object, or 0."""
+
+    _fields_ = (
+        *words("mode", "dim"),
+        *words("whole"),  # a join's `out`, or the input of a cut
+        *words("dtype"),  # of a join's result
+        *words("fill"),  # of a padding, as a 0-d array of the result's dtype
+        *words("extents"),  # a tuple of the sizes that a cut's `out` must have
+        *words("result"),
+    )
+
+
+new_table, new_job, new_request = on_stack(Table), on_stack(Job), on_stack(Request)
 the_settings = symbol("halfcat_settings", Settings)
 run_tasks = extern("halfcat_run_tasks")
 error_is_set, bytes_of = extern("PyErr_Occurred"), extern("PyBytes_FromStringAndSize")
@@ -104,11 +104,41 @@ def report(job: Job) -> int:
 
 
 @compiled
-def has_extents(table: Table, extents: Any) -> bool:
-    same = table.count == extents.size
-    for i in range(table.count if same else 0):
-        same &= table.pieces[i].extent == unbox(extents.items[i])
-    return same
+def start_request(request: Request, mode: int, whole: int) -> None:
+    request.mode, request.whole = unbox(mode), whole if whole != none() else 0
+    request.dim = request.dtype = request.fill = request.extents = request.result = 0
+
+
+@compiled
+def read_dim(request: Request, dim: int) -> int:
+    if as_object(dim).type != int_type():
+        return UNSUPPORTED
+    request.dim = unbox(dim)
+    if request.dim == -1 and error_is_set():
+        clear_error()
+        return UNSUPPORTED
+    return OK
+
+
+@compiled
+def answer(status: int, result: int) -> int:
+    """What a builtin returns: the result, a boxed status, or null if an exception is set."""
+    if status == OK:
+        return result
+    decref(result)
+    if status == NO_MEMORY:
+        clear_error()
+    return 0 if status == FAILED else box(status)
+
+
+@compiled
+def row_major_strides(rank: int, sizes: Any, strides: Any) -> int:
+    """Fill in strides, in elements, and return the number of elements."""
+    step = count = 1
+    for d in range(rank - 1, -1, -1):
+        strides[d] = step
+        step, count = step * imax(sizes[d], 1), count * sizes[d]
+    return count
 
 
 class Engine(NamedTuple):
@@ -121,44 +151,28 @@ class Engine(NamedTuple):
     #: ``(job)``: a new object that describes the plan, for ``explain``.
     report: Any
     pooled_bytes: Any
-    trim: Any
     #: A ``describe`` for the fill, which is in CPU memory, if the backend's own would not accept it.
     describe_fill: Any = None
 
 
-CPU_ENGINE = Engine(extern("halfcat_prepare"), execute, report, pooled_bytes, extern("halfcat_trim"))
+CPU_ENGINE = Engine(extern("halfcat_prepare"), execute, report, pooled_bytes)
 
 
-def entries(
-    name: str, natives: tuple[Any, ...], prefetch_metadata: Any, padded: bool, engine: Engine = CPU_ENGINE
-) -> list[Any]:
-    """With ``padded``, only a ``copy`` that pads, whose ``dtype`` is the fill as a 0-d array."""
-    blocked, describe, arrange, create, finish = natives
-    prepare, execute, report, pooled_bytes, trim, describe_fill = engine
-    describe_fill = describe_fill or describe
-    the_dtypes = symbol(f"halfcat_{name}_elements", DtypeTable)
-    by_dtype, like_numpy = symbol(f"halfcat_{name}_by_dtype"), int(name == "numpy")
-    collect = collector(describe, prefetch_metadata, padding.largest_size if padded else common_size)
+def _copier(natives: Natives, engine: Engine, *, padded: bool) -> tuple[Any, Any]:
+    """``copy(table, pieces, request)``, which returns a status, and ``code_of(dtype)``."""
+    describe, create, finish = natives.describe, natives.create, natives.finish
+    prepare, execute, report, pooled_bytes, _ = engine
+    describe_fill = engine.describe_fill or describe
+    the_dtypes = symbol(f"halfcat_{natives.name}_dtypes", DtypeTable)
+    by_dtype, like_numpy = symbol(f"halfcat_{natives.name}_by_dtype"), int(natives.name == "numpy")
+    collect = collector(describe, natives.prefetch_metadata, padding.largest_size if padded else common_size)
+    arrange = padding.row_major if padded else natives.arrange
+    add_fills = padding.add_fills if padded else primitive(lambda *_: None)
 
     @compiled
-    def code_of_dtype(dtype: int) -> int:
+    def code_of(dtype: int) -> int:
         code = dict_item(by_dtype(), dtype)
         return unbox(code) if code else 0
-
-    @compiled
-    def code_of_fill(fill: int) -> int:
-        view = new_view()
-        return view.dtype_code if describe_fill(fill, view, 0) == OK else 0
-
-    @compiled
-    def add_fills(table: Table, fill: int, mode: int) -> int:
-        view = new_view()
-        describe_fill(fill, view, 0)
-        return padding.add_fills(table, view.address, mode & LEFT)
-
-    requested, complete = (code_of_fill, add_fills) if padded else (code_of_dtype, primitive(lambda *_: None))
-    if padded:
-        arrange = padding.row_major
 
     @compiled
     def adopt(table: Table, given: int, mode: int) -> int:
@@ -168,43 +182,56 @@ def entries(
         if status != OK or view.rank != table.rank:
             return status if mode & CUT and status else UNSUPPORTED_OUT
         for d in range(view.rank):
-            if view.sizes[d] != whole[d].size or (
-                view.sizes[d] > 1 and view.strides[d] == 0 and not mode & CUT
-            ):
+            repeats = view.sizes[d] > 1 and view.strides[d] == 0
+            if view.sizes[d] != whole[d].size or (repeats and not mode & CUT):
                 return UNSUPPORTED_OUT
             whole[d].stride = view.strides[d] * view.unit * (view.sizes[d] != 1)
         table.address, table.whole.dtype_code = view.address, view.dtype_code
         return OVERLAP if not mode & FRESH and overlaps(table) else OK
 
     @compiled
-    def carry_out(table: Table, arrays: Any, dim: int, mode: int, dtype: int, given: int, result: Any) -> int:
-        status = collect(table, arrays, dim, mode)
+    def has_extents(table: Table, pieces: Any, extents: Any) -> bool:
+        """The table omits empty pieces, so if there are any, each piece is read again."""
+        view, same = new_view(), pieces.size == extents.size
+        for i in range(extents.size if same else 0):
+            if table.count == extents.size:
+                same &= table.pieces[i].extent == unbox(extents.items[i])
+            elif describe(pieces.items[i], view, DETACHED) or view.rank != table.rank:
+                return False
+            else:
+                same &= view.sizes[table.axis] == unbox(extents.items[i])
+        return same
+
+    @compiled
+    def carry_out(table: Table, pieces: Any, request: Request) -> int:
+        mode, given, view, dtypes = request.mode, request.whole, new_view(), the_dtypes()
+        status = collect(table, pieces, request.dim, mode)
         if status != OK:
             return status
-        dtype_code, rank, elements = table.dtype_code, table.rank, the_dtypes()
-        if mode & CUT and dtype != none():
-            if not has_extents(table, as_tuple(dtype)):
-                return UNSUPPORTED_OUT
-            dtype = none()
-        if dtype != none():
-            dtype_code = requested(dtype)
-            if dtype_code == 0:
-                return UNSUPPORTED_DTYPE
-        elif dtype_code == 0:
-            dtype_code = elements.promoted[table.kinds]
-        if given != none():
+        if request.extents and not has_extents(table, pieces, as_tuple(request.extents)):
+            return UNSUPPORTED_OUT
+        wanted = fill = 0
+        if padded and describe_fill(request.fill, view, 0) == OK:
+            wanted, fill = view.dtype_code, view.address
+        elif request.dtype:
+            wanted = code_of(request.dtype)
+        if wanted == 0 and (padded or request.dtype):
+            return UNSUPPORTED_DTYPE
+        dtype_code = wanted if wanted else table.dtype_code
+        dtype_code = dtype_code if dtype_code else dtypes.promoted[table.kinds]
+        if given:
             status = adopt(table, given, mode)
             if status != OK:
                 return status
-            if dtype != none() and (mode < PAD or dtype_code != table.whole.dtype_code):
+            if request.dtype or (padded and wanted != table.whole.dtype_code):
                 return UNSUPPORTED_OUT
             dtype_code = table.whole.dtype_code
-        refused = table.kinds & ~elements.accepted[kind_of(dtype_code)]
+        refused = table.kinds & ~dtypes.accepted[kind_of(dtype_code)]
         if dtype_code == 0 or (dtype_code != table.dtype_code and (refused or mode & (CUT | ALIKE))):
             return UNSUPPORTED_CAST
 
-        order, sizes, strides, job, count = new_axes(), new_axes(), new_axes(), new_job(), 1
-        if given == none():
+        order, sizes, strides, job, count, rank = new_axes(), new_axes(), new_axes(), new_job(), 1, table.rank
+        if not given:
             arrange(table, mode & STACK, order)
             table.whole.dtype_code = dtype_code
             for k in range(rank - 1, -1, -1):
@@ -212,95 +239,150 @@ def entries(
                 sizes[d], strides[d] = table.whole.dims[d].size, count
                 table.whole.dims[d].stride = count * (dtype_code & WIDTH_MASK)
                 count *= sizes[d]
-        if complete(table, dtype, mode):
+        if add_fills(table, fill, mode & LEFT):
             return NO_MEMORY
-        job.table, job.skip_jit, job.like_numpy = table, the_settings().delegate, like_numpy
+        job.table, job.like_numpy = table, like_numpy
+        job.skip_jit = 0 if mode & EAGER else the_settings().delegate
         missing = prepare(job)
         if missing:
             return TINY if job.skip_jit else missing
         if mode & DRY:
-            result[0] = report(job)
+            request.result = report(job)
             return OK
 
-        if given == none():
-            result[0] = create(dtype_code, rank, sizes, strides, pooled_bytes(job.bytes))
-            if result[0] == 0:
-                return NO_MEMORY
-            view = new_view()
-            describe(result[0], view, 0)
-            table.address = view.address
+        if given:
+            written = address_of(pieces) if mode & CUT else given
+            request.result = written
+            incref(written)
         else:
-            incref(given)
-            result[0] = given
+            request.result = create(dtype_code, rank, sizes, strides, pooled_bytes(job.bytes))
+            if request.result == 0:
+                return NO_MEMORY
+            describe(request.result, view, 0)
+            table.address, written = view.address, 0
         if mode & BLANK:
             return OK
-        if execute(job):
-            return FAILED
-        written = 0 if mode & FRESH or given == none() else address_of(arrays) if mode & CUT else given
-        return FAILED if finish(written, job.flags[0]) else OK
+        return FAILED if execute(job) or finish(0 if mode & FRESH else written, job.flags[0]) else OK
 
     @compiled
-    def copy(module: int, arguments: int, count: int) -> int:
-        """``copy(pieces, dim, mode, dtype, whole)``: the whole, which a join allocates if it is None.
-
-        In a cut, ``dtype`` is None, or a tuple of the extents that the pieces must have.
-        """
-        args, table, result = words_at(arguments), new_table(), new_axes()
-        mode = unbox(args[2])
-        status = OK if mode & FRESH else blocked()
-        if status == OK and as_object(args[1]).type != int_type():
-            status = UNSUPPORTED
-        table.pieces = result[0] = 0
-        if status == OK:
-            dim = unbox(args[1])
-            # The tuple keeps the pieces alive, whatever other threads do to the caller's list.
-            pieces = 0 if dim == -1 and error_is_set() else to_tuple(args[0])
-            if pieces == 0:
-                clear_error()
-                return box(UNSUPPORTED)
-            status = carry_out(table, as_tuple(pieces), dim, mode, args[3], args[4], result)
-            free(table.pieces)
-            decref(pieces)
-        if status == OK:
-            return result[0]
-        decref(result[0])
-        if status == NO_MEMORY:
+    def copy(table: Table, sequence: int, request: Request) -> int:
+        # The tuple keeps the pieces alive, whatever other threads do to the caller's list.
+        pieces, table.pieces = to_tuple(sequence), 0
+        if pieces == 0:
             clear_error()
-            trim(0)
-        return 0 if status == FAILED else box(status)
+            return UNSUPPORTED
+        status = carry_out(table, as_tuple(pieces), request)
+        free(table.pieces)
+        decref(pieces)
+        return status
+
+    return copy, code_of
+
+
+def copy_builtins(natives: Natives, engine: Engine = CPU_ENGINE) -> list[Any]:
+    blocked, describe, create, pooled_bytes = (
+        natives.blocked,
+        natives.describe,
+        natives.create,
+        engine.pooled_bytes,
+    )
+    copy, code_of = _copier(natives, engine, padded=False)
 
     @compiled
-    def allocate_outputs(module: int, arguments: int, count: int) -> int:
-        """``allocate_outputs(whole, axis, mode, extents)``: a tuple of new row-major pieces."""
-        args, view, sizes, strides = words_at(arguments), new_view(), new_axes(), new_axes()
-        axis, mode, extents = unbox(args[1]), unbox(args[2]), as_tuple(args[3])
-        status = blocked()
-        if status == OK:
-            status = describe(args[0], view, mode & DETACHED)
+    def join(module: int, arguments: int, count: int) -> int:
+        """The arguments are ``(arrays, dim, dtype)``."""
+        call, request = words_at(arguments), new_request()
+        args = as_tuple(call[2]).items
+        start_request(request, call[0], call[1])
+        request.dtype = args[2] if args[2] != none() else 0
+        status = read_dim(request, args[1])
+        status = status if status else blocked()
+        status = status if status else copy(new_table(), args[0], request)
+        return answer(status, request.result)
+
+    @compiled
+    def allocate_outputs(request: Request, extents: Any, pieces: Any) -> int:
+        view, sizes, strides, axis, drop = (
+            new_view(),
+            new_axes(),
+            new_axes(),
+            request.dim,
+            request.mode & STACK,
+        )
+        status = describe(request.whole, view, request.mode & DETACHED)
         if status != OK or view.rank > MAX_RANK:
-            return 0 if status == FAILED else box(imax(status, UNSUPPORTED))
-        drop = mode & STACK
+            return status if status else UNSUPPORTED
         rank = view.rank - drop
         for d in range(rank):
             sizes[d] = view.sizes[d + (drop & (d >= axis))]
-        pieces = new_tuple(extents.size)
         together = imin(extents.size, POOLED_PIECES) if extents.size <= POOL_SLOTS else 1
-        for i in range(extents.size if pieces else 0):
+        for i in range(extents.size):
             if not drop:
                 sizes[axis] = unbox(extents.items[i])
-            step, nbytes = 1, view.dtype_code & WIDTH_MASK
-            for d in range(rank - 1, -1, -1):
-                strides[d] = step
-                step, nbytes = step * imax(sizes[d], 1), nbytes * sizes[d]
+            nbytes = row_major_strides(rank, sizes, strides) * (view.dtype_code & WIDTH_MASK)
             # malloc gives back to the system the pages of many pieces that are freed together.
             pooled = pooled_bytes(imax(nbytes, imin(nbytes * together, POOLED_BYTES)))
-            piece = create(view.dtype_code, rank, sizes, strides, nbytes if pooled else 0)
-            if piece == 0:
-                clear_error()
-                decref(pieces)
-                trim(0)
-                return box(NO_MEMORY)
-            as_tuple(pieces).items[i] = piece
-        return pieces
+            pieces.items[i] = create(view.dtype_code, rank, sizes, strides, nbytes if pooled else 0)
+            if pieces.items[i] == 0:
+                return NO_MEMORY
+        return OK
 
-    return [copy] if padded else [copy, allocate_outputs]
+    @compiled
+    def cut(module: int, arguments: int, count: int) -> int:
+        """The arguments are ``(whole, axis, extents)``. The axis is checked, and the extents fit it."""
+        call, request = words_at(arguments), new_request()
+        args, pieces = as_tuple(call[2]).items, call[1]
+        start_request(request, call[0], args[0])
+        request.dim, status = unbox(args[1]), blocked()
+        if status != OK:
+            return answer(status, 0)
+        if pieces == none():
+            pieces, request.mode = new_tuple(as_tuple(args[2]).size), request.mode | CUT | FRESH
+            status = allocate_outputs(request, as_tuple(args[2]), as_tuple(pieces)) if pieces else NO_MEMORY
+        else:
+            request.mode, request.extents = request.mode | CUT, args[2]
+            incref(pieces)
+        status = status if status else copy(new_table(), pieces, request)
+        decref(pieces)
+        return answer(status, request.result)
+
+    @compiled
+    def empty(module: int, arguments: int, count: int) -> int:
+        """The arguments are ``(shape, dtype)``: a tuple of ints, of a size that an array can have."""
+        args, sizes, strides = as_tuple(words_at(arguments)[2]).items, new_axes(), new_axes()
+        shape, dtype_code, status = as_tuple(args[0]), code_of(args[1]), blocked()
+        if status != OK or dtype_code == 0 or shape.size > MAX_RANK:
+            return answer(status if status else UNSUPPORTED_DTYPE, 0)
+        for d in range(shape.size):
+            sizes[d] = unbox(shape.items[d])
+        nbytes = row_major_strides(shape.size, sizes, strides) * (dtype_code & WIDTH_MASK)
+        result = create(dtype_code, shape.size, sizes, strides, pooled_bytes(nbytes))
+        return answer(OK if result else NO_MEMORY, result)
+
+    return [join, cut, empty]
+
+
+def pad_builtins(natives: Natives, engine: Engine = CPU_ENGINE) -> list[Any]:
+    blocked, (copy, _) = natives.blocked, _copier(natives, engine, padded=True)
+
+    @compiled
+    def pad(module: int, arguments: int, count: int) -> int:
+        """The arguments are ``(arrays, fill, multiple, dtype, ...)``. Without a dtype, nothing is cast."""
+        call, request, table = words_at(arguments), new_request(), new_table()
+        args = as_tuple(call[2]).items
+        start_request(request, call[0], call[1])
+        request.fill, table.multiple = args[1], unbox(args[2])
+        request.mode |= STACK | PAD | (ALIKE if args[3] == none() else 0)
+        status = blocked()
+        status = status if status else copy(table, args[0], request)
+        return answer(status, request.result)
+
+    return [pad]
+
+
+def copy_unit(backend: str, parameters: Any) -> list[Any]:
+    return copy_builtins(natives_of(backend, parameters))
+
+
+def pad_unit(backend: str, parameters: Any) -> list[Any]:
+    return pad_builtins(natives_of(backend, parameters))

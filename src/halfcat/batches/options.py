@@ -11,7 +11,7 @@ import numpy as np
 from halfcat.batches.fields import Style
 from halfcat.batches.results import dtype_in, is_floating, name_of
 from halfcat.kernels.gather.state import BOUNDS, LABELS, LONGEST, PACKED, POSITIONS
-from halfcat.padding import padding_mode
+from halfcat.padding import check_padding
 
 TOKENS, TARGETS = "input_ids", "labels"
 #: The label that torch's losses ignore.
@@ -93,7 +93,7 @@ def checked_options(
 ) -> Options:
     if to not in ("torch", "numpy"):
         raise ValueError(f"to must be 'torch' or 'numpy', not {to!r}")
-    padding_mode(side, multiple)
+    check_padding(side, multiple)
     if not isinstance(mask, str | None):
         raise TypeError(f"mask is the name of the field to add, such as 'attention_mask', not {mask!r}")
     if pack and (pad is not None or mask is not None):

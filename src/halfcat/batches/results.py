@@ -12,6 +12,7 @@ import numpy as np
 
 from halfcat.backends import backend_of_dtype, is_tensor
 from halfcat.core.shapes import Shape
+from halfcat.ops.copy import empty
 
 #: From this size a field goes into a worker's shared memory. Trades a block's upkeep against the pipe.
 SHARED_BYTES = 32 * 1024
@@ -108,7 +109,7 @@ def allocate(shape: Shape, dtype: Any, to: str, source: str, outbox: Any) -> tup
         raw = outbox.take(nbytes)
         result = _typed(to, raw, shape, dtype)
         return result, result if source == to else _typed(source, raw, shape, dtype)
-    result = backend_of_dtype(dtype).empty(shape, dtype)
+    result = empty(backend_of_dtype(dtype), shape, dtype)
     if source == to:
         return result, result
     if to == "numpy" and nbytes:

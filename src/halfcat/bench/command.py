@@ -57,7 +57,7 @@ def bench(
     if threads and inputs.torch:
         inputs.torch.set_num_threads(threads)
     console, settings, rows = Console(), measure.Settings(quick, seed, device), []
-    with options(threads=threads):
+    with options(threads=threads, wait=True):
         console.print(
             ", ".join(f"{name} {value}" for name, value in report.machine().items()), highlight=False
         )

@@ -1,5 +1,6 @@
 """Cases, their timing, and the targets that the timings are held against."""
 
+import gc
 import random
 import statistics
 from collections.abc import Callable, Iterable, Sequence
@@ -8,7 +9,6 @@ from time import perf_counter
 from typing import Any
 
 from halfcat.bench.inputs import same_bits
-from halfcat.jit.loader import collector_paused
 
 Call = Callable[..., Any]
 #: A sample repeats its call for about this long, which hides the clock's own cost.
@@ -98,10 +98,13 @@ def medians(calls: Sequence[Call], seconds: float, clock: Callable[[Call, int], 
     a_round = sum(time * count for time, count in zip(once, repeats, strict=True))
     samples: list[list[float]] = [[] for _ in calls]
     order = random.Random(0)
-    with collector_paused():
+    gc.disable()
+    try:
         for _ in range(min(max(int(seconds / a_round), MIN_ROUNDS), MAX_ROUNDS)):
             for i in order.sample(range(len(calls)), len(calls)):
                 samples[i].append(clock(calls[i], repeats[i]) / repeats[i])
+    finally:
+        gc.enable()
     return [statistics.median(times) for times in samples]
 
 

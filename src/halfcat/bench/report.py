@@ -15,7 +15,7 @@ from rich.text import Text
 
 from halfcat.bench.inputs import BACKENDS
 from halfcat.bench.measure import Row, Target
-from halfcat.jit.loader import cpu
+from halfcat.jit.target import cpu
 from halfcat.runtime.control import thread_limit
 
 _COLOURS = {"numpy": "#1f77b4", "torch": "#e8710a"}

@@ -13,6 +13,7 @@ from halfcat.core.shapes import NO_AXIS, Shape, checked_axis, first_difference, 
 from halfcat.core.status import TINY_BYTES
 from halfcat.errors import CastError, ShapeError
 from halfcat.joins import UNSET, cat, either_name
+from halfcat.ops.copy import empty
 
 #: New memory holds this many times what is needed. Trades spare memory against copies of the old values.
 GROWTH = 2
@@ -23,13 +24,13 @@ LEAST_BYTES = 32 * 1024
 def _storage_for(x: Any, shape: Shape, dtype: Any) -> tuple[Any, Any]:
     """New memory where ``x`` lives, twice: to hand out views of, and to write through."""
     if not is_tensor(x):
-        storage = backend_of(x).empty(shape, dtype)
+        storage = empty(backend_of(x), shape, dtype)
         return storage, storage
     torch = sys.modules["torch"]
     # An inference tensor could not be written once that mode has ended.
     with torch.inference_mode(False) if is_traced() or torch.is_inference_mode_enabled() else nullcontext():
         pooled = x.is_cpu and type(x) is torch.Tensor
-        storage = backend_of(x).empty(shape, dtype) if pooled else x.new_empty(shape, dtype=dtype)
+        storage = empty(backend_of(x), shape, dtype) if pooled else x.new_empty(shape, dtype=dtype)
         # `.data` counts versions apart, or autograd would take an append for a change to earlier views.
         return storage, storage.data
 

@@ -4,8 +4,9 @@ from ctypes import c_int64
 from typing import Any
 
 from halfcat.core import shapes
+from halfcat.core.modes import CUT, FLAT, PAD, STACK
 from halfcat.core.shapes import NO_AXIS
-from halfcat.core.status import CUT, EMPTY, FAILED, FLAT, OK, PAD, SHAPE_MISMATCH, STACK, UNSUPPORTED
+from halfcat.core.status import EMPTY, FAILED, OK, SHAPE_MISMATCH, UNSUPPORTED
 from halfcat.core.table import (
     AXES,
     DIM_BYTES,
@@ -26,7 +27,8 @@ from halfcat.jit.system import imax, imin, malloc, no_memory, udiv
 as_layout, as_table = pointer_to(PieceLayout), pointer_to(Table)
 new_axes, new_view = on_stack(c_int64, AXES), on_stack(View)
 wrap_axis, is_skipped = compiled(shapes.wrap_axis), compiled(shapes.is_skipped)
-first_difference = compiled(shapes.first_difference)
+first_difference, first_excess = compiled(shapes.first_difference), compiled(shapes.first_excess)
+broadcasts = compiled(shapes.broadcasts)
 
 # No array is this large, but broadcast inputs can claim to be; sums below it cannot overflow.
 MAX_BYTES = 1 << 60
@@ -115,7 +117,7 @@ def collector(describe: Any, prefetch_metadata: Any, size_of: Any = common_size)
                     )
                 shared = changes == 0
             if not shared:
-                if mode < PAD and first_difference(sizes, needed, rank, free_axis) != NO_AXIS:
+                if not mode & PAD and first_difference(sizes, needed, rank, free_axis) != NO_AXIS:
                     return SHAPE_MISMATCH
                 layout = as_layout(address_of(layout) + layout_bytes)
                 layout.dtype_code, layout.offset = view.dtype_code, 0

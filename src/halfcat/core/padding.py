@@ -3,11 +3,10 @@
 from typing import Any
 
 from halfcat.core.build import as_layout
-from halfcat.core.status import PAD
 from halfcat.core.table import PIECE_BYTES, Piece, PieceLayout, Table
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, pointer_to
-from halfcat.jit.system import ceil_div, free, imax, malloc, udiv
+from halfcat.jit.system import ceil_div, free, imax, malloc
 
 as_piece = pointer_to(Piece)
 
@@ -15,7 +14,7 @@ as_piece = pointer_to(Piece)
 @compiled
 def largest_size(table: Table, last: PieceLayout, axis: int, mode: int) -> int:
     """The whole's size on an axis of the pieces."""
-    size, at, multiple = 0, table.layouts, udiv(mode, PAD) if axis == 1 else 1
+    size, at, multiple = 0, table.layouts, table.multiple if axis == 1 else 1
     while at < table.layouts_end:
         size = imax(size, as_layout(at).dims[axis].size)
         at += table.layout_bytes

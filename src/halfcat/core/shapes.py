@@ -1,6 +1,6 @@
 """The shape rules of joins and cuts, and the errors that name what broke them.
 
-The first three functions are also compiled into the table builder, so they use only indexing and
+The first five functions are also compiled into the builtins, so they use only indexing and
 integers. Compiled code merely declines a bad call; the functions after them say what is wrong.
 """
 
@@ -36,6 +36,18 @@ def first_difference(shape: Any, needed: Any, rank: int, free_axis: int) -> int:
     return NO_AXIS
 
 
+def first_excess(shape: Any, room: Any, rank: int, free_axis: int) -> int:
+    """The first axis other than ``free_axis`` on which ``shape`` is larger than ``room``, or NO_AXIS."""
+    for axis in range(rank):
+        if shape[axis] > room[axis] and axis != free_axis:
+            return axis
+    return NO_AXIS
+
+
+def broadcasts(size: int, other: int) -> bool:
+    return size == other or size == 1 or other == 1
+
+
 def integer(value: Any) -> int:
     """``operator.index``, but a size that torch.compile or torch.export holds as a symbol stays one."""
     return value if type(value) is int or type(value).__name__ == "SymInt" else index(value)
@@ -47,6 +59,15 @@ def checked_axis(dim: int, rank: int, owner: str) -> int:
         allowed = f"it must be from {-rank} to {rank - 1}" if rank else "there is no axis"
         raise AxisError(f"dim {dim} is out of range for {owner} of rank {rank}: {allowed}")
     return axis
+
+
+def checked_axes(dim: Any, rank: int) -> Shape:
+    """The distinct axes that an int or a sequence of them names, counted from the front."""
+    named = dim if isinstance(dim, Sequence) else [dim]
+    axes = tuple([checked_axis(one, rank, "the input") for one in named])
+    if len(set(axes)) < len(axes):
+        raise AxisError(f"dim {tuple(named)} names an axis twice")
+    return axes
 
 
 def _input(i: int) -> str:

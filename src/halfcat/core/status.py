@@ -1,4 +1,7 @@
-"""Why compiled code declines a call. It returns one of these integers in place of a result."""
+"""Why the kernels decline a call. A builtin returns one of these integers in place of a result.
+
+A negative status is ``~slot``: the operation's own kernel in that slot has to be loaded.
+"""
 
 OK = 0
 FAILED = 1  # a Python exception is set
@@ -15,7 +18,9 @@ TINY = 11
 UNAVAILABLE = 12
 NO_MEMORY = 13
 ON_DEVICE = 14
-#: This and above: the key of a kernel that has to be loaded before the call is made again.
+COMPILING = 15
+NOT_LOADED = 16
+#: This and above: the key of a copy kernel that has to be loaded.
 KERNEL = 1 << 8
 
 REASONS = {
@@ -27,28 +32,15 @@ REASONS = {
     UNSUPPORTED_OUT: "out is not a plain, writable array of the result's shape",
     OVERLAP: "out shares memory with an input",
     REQUIRES_GRAD: "it records gradients, which at this size costs more than the kernels save",
-    MODE_ACTIVE: "a torch mode, transform, trace or autocast is active",
+    MODE_ACTIVE: "a torch mode, transform or trace is active",
     TINY: "the call is tiny, and no kernel is loaded for a tiny call",
-    UNAVAILABLE: "the kernels do not run on this platform or with this build of the backend",
+    UNAVAILABLE: "the kernels are unavailable",
     NO_MEMORY: "the result could not be allocated",
     ON_DEVICE: "on a CUDA device, the kernels take such a call only with delegate=False",
+    COMPILING: "its kernel is not compiled yet",
 }
 
-# What is asked for: CAT, or a sum of the others.
-CAT = 0
-STACK = 1  # the pieces lack the table's axis
-CUT = 2
-FRESH = 4  # nobody else has seen the pieces of this cut
-DETACHED = 8  # the caller records the gradients
-DRY = 16  # plan, copy nothing, and describe the plan
-BLANK = 32  # allocate the result and copy nothing
-LEFT = 64  # pad before each piece, not after it
-ALIKE = 128  # decline inputs of several dtypes, or of another than the fill's
-FLAT = 256  # take each input as a vector, if it is row-major
-# With STACK, the pieces may differ in size. Multiply it by what their first axis is rounded up to.
-PAD = 512
-
-#: Below this many bytes a call does not repay loading or compiling anything.
+#: Below this many bytes a call is not worth loading or compiling anything.
 TINY_BYTES = 32 * 1024
-#: What the backend spends on each input, as the bytes it would copy in that time.
+#: What NumPy or torch spends on each input, as the bytes it would copy in that time.
 INPUT_BYTES = 256

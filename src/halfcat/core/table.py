@@ -68,6 +68,7 @@ class Table(Structure):
         *words("kinds", "dtype_code"),
         *words("order"),  # the bits of `View.order` that all inputs have
         *words("fill"),  # in a padded table, the address that its fills copy from; otherwise 0
+        *words("multiple"),  # in a padded table, what the pieces' first axis is rounded up to
         *words("regime"),  # for the device that carries out the table: what kind of call this is
         *words("address"),
         ("whole", PieceLayout),
@@ -79,7 +80,7 @@ class View(Structure):
 
     _fields_ = (
         *words("address", "dtype_code", "rank", "unit"),
-        *words("order"),  # the backend's own note of the memory order
+        *words("order"),  # the backend's flags for the memory order
         ("sizes", POINTER(c_int64)),
         ("strides", POINTER(c_int64)),
     )

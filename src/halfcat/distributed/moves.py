@@ -12,12 +12,13 @@ from halfcat.cuts import split
 from halfcat.distributed.agreement import Placement
 from halfcat.distributed.wire import Wire
 from halfcat.joins import cat
+from halfcat.ops.copy import empty
 
 
 def _blank(shape: Shape, layout: Placement) -> torch.Tensor:
     """In recycled memory where possible: the page faults of new memory cost as much as the transfer."""
     if torch.device(layout.device).type == "cpu":
-        return TORCH.empty(shape, layout.dtype)
+        return empty(TORCH, shape, layout.dtype)
     return torch.empty(shape, dtype=layout.dtype, device=layout.device)
 
 

@@ -6,6 +6,7 @@ typed and lowered, and LLVM sees the whole unit once, which halves the wait for 
 
 from collections.abc import Callable
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -17,6 +18,10 @@ from numba.core.compiler import CompilerBase, Flags, compile_extra
 from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
+
+from halfcat.jit.cache import name_of
+from halfcat.jit.target import target_machine
+from halfcat.jit.unit import Unit
 
 # Numba's pipeline without the passes for arrays, closures and constants, which this code does not use.
 _PASSES = (
@@ -130,3 +135,11 @@ def emit(exports: dict[str, Any], machine: llvm.TargetMachine) -> bytes:
     builder = llvm.create_pass_builder(machine, tuning)
     builder.getModulePassManager().run(module, builder)
     return machine.emit_object(module)
+
+
+def compile_unit(unit: Unit) -> bytes:
+    """A line with the names of the unit's functions, and then its object code."""
+    functions = getattr(import_module(unit.module), unit.function)(*unit.parameters)
+    exports = {f"{function.__name__}_{name_of(unit)}": function for function in functions}
+    names = " ".join(function.__name__ for function in functions)
+    return names.encode() + b"\n" + emit(exports, target_machine())

@@ -1,42 +1,43 @@
-"""Loads units of compiled code, from the disk cache where it can.
+"""Gets the object code of units, from the disk cache or the compiler, and links it into this process.
 
-A *unit* is a function that returns a list of ``@compiled`` functions. Its object code is cached
-whole and refers to everything outside itself by symbol name, so a cache hit needs the linker
-(llvmlite) and not Numba, whose import and start-up cost ten times as much. Numba's own cache would
-also miss an edited intrinsic and fail where no folder is writable.
+Object code refers to everything outside itself by symbol name, so loading it needs the linker (llvmlite) and
+not Numba, whose import and start-up cost ten times as much.
 """
 
 import ctypes
-import gc
-import hashlib
-import importlib
-import os
-import sys
-import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache
-from pathlib import Path
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import cache as memoize
 from typing import Any
 
-import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
+from halfcat.errors import KernelsUnavailable
+from halfcat.jit import background, cache
+from halfcat.jit.target import target_machine
+from halfcat.jit.unit import Unit
 from halfcat.settings import hold_across_fork
 
-#: Held while code is loaded, and by callers while they publish what they loaded.
+#: Held while code is linked, and by callers while they publish what they linked.
 lock = threading.RLock()
 hold_across_fork(lock)
 
-CHECKS_BOUNDS = os.environ.get("NUMBA_BOUNDSCHECK") == "1"
-
-_PACKAGE = Path(__file__).parents[1]
-# The folders and modules that any unit may draw code or constants from. A unit's own folder counts as well.
-_SHARED_SOURCES = ("settings", "jit", "core", "runtime", "kernels", "backends")
-_DIGEST_BYTES = 32
+#: Seconds between two looks for a unit that is being compiled, by calls that do not wait for it.
+RECHECK_SECONDS = 0.05
+#: Seconds for which a failure to compile is believed by other processes, which then do not try again.
+FAILURE_SECONDS = 600
+#: Compilers that a process starts for one unit before it gives up. One may be exiting just as it is asked.
+MAX_STARTS = 3
 _METH_FASTCALL = 0x80
+
+#: The object code of every unit that this process has needed.
+fetched: dict[Unit, bytes] = {}
+_linked: dict[Unit, dict[str, int]] = {}
+_failures: dict[Unit, str] = {}
+_next_look: dict[Unit, float] = {}
+_starts: Counter[Unit] = Counter()
 
 
 def keep_forever(value: Any) -> Any:
@@ -57,101 +58,101 @@ def publish_object(name: str, value: object) -> None:
     publish(name, id(keep_forever(value)))
 
 
-@cache
-def cpu() -> tuple[str, str]:
-    """The CPU's name and features, which Numba's variables override as they do for Numba."""
-    name = os.environ.get("NUMBA_CPU_NAME", llvm.get_host_cpu_name())
-    features = "" if name.lower() == "generic" else llvm.get_host_cpu_features().flatten()
-    return name, os.environ.get("NUMBA_CPU_FEATURES", features)
+def _fail(unit: Unit, cause: str) -> KernelsUnavailable:
+    _failures[unit] = f"compiling {unit.module} failed ({cause})"
+    return KernelsUnavailable(_failures[unit])
 
 
-def target_machine() -> llvm.TargetMachine:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
-    name, features = cpu()
-    reloc = "static" if target.name.startswith("x86") else "default"
-    return target.create_target_machine(name, features, reloc=reloc, jit=True)
+def _compile_here(unit: Unit) -> None:
+    with lock:
+        try:
+            from halfcat.jit.compiler import compile_unit
+
+            fetched[unit] = compile_unit(unit)
+        except Exception as error:
+            raise _fail(unit, background.describe(error)) from error
+    if folder := cache.writable_folder():
+        cache.write_entry(folder / cache.name_of(unit), fetched[unit])
 
 
-@cache
+def _request(units: list[Unit], since: float) -> bool:
+    """Ask the background compiler for units. False if there can be none."""
+    folder = cache.writable_folder() if background.can_start() else None
+    if folder is None:
+        return False
+    for unit in units:
+        if cause := background.failure(folder, unit, since):
+            raise _fail(unit, cause)
+        if _starts[unit] > MAX_STARTS:
+            raise _fail(unit, "the compiler's process ended without a result")
+        background.request(folder, unit)
+    with lock:
+        if background.start(folder):
+            _starts.update(units)
+    return True
+
+
+def require(units: Iterable[Unit], *, wait: bool) -> bool:
+    """Whether the code of all these units is at hand. What is missing gets compiled in the background.
+
+    Raises KernelsUnavailable if a unit does not compile. Without a background compiler, which needs a
+    writable folder and a Python executable, code is compiled in this process, and only if ``wait``.
+    """
+    missing, since = [unit for unit in units if unit not in fetched], time.time()
+    for unit in missing:
+        if unit in _failures:
+            raise KernelsUnavailable(_failures[unit])
+        if not wait and time.monotonic() < _next_look.get(unit, 0):
+            return False
+    while True:
+        fetched.update({unit: code for unit in missing if (code := cache.find(unit))})
+        missing = [unit for unit in missing if unit not in fetched]
+        if not missing:
+            return True
+        try:
+            requested = _request(missing, since if wait else since - FAILURE_SECONDS)
+            if wait and not requested:
+                _compile_here(missing[0])
+        except (FileNotFoundError, FileExistsError):  # the folder has just been deleted
+            _starts.update(missing)
+        except TimeoutError:  # from the program's own signal handler
+            raise
+        except OSError as error:
+            raise _fail(missing[0], background.describe(error)) from error
+        if not wait:
+            _next_look.update(dict.fromkeys(missing, time.monotonic() + RECHECK_SECONDS))
+            return False
+        time.sleep(2 * background.POLL_SECONDS)
+
+
+@memoize
 def _engine() -> llvm.ExecutionEngine:
     return keep_forever(llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine()))
 
 
-@cache
-def _source_digest(name: str) -> bytes:
-    digest = hashlib.sha256()
-    for path in sorted([*_PACKAGE.glob(f"{name}.py"), *_PACKAGE.glob(f"{name}/**/*.py")]):
-        digest.update(path.read_bytes())
-    return digest.digest()
+def link(unit: Unit) -> dict[str, int]:
+    """The addresses, by name, of the unit's C functions. It waits for a unit that was not ``require``d.
 
-
-def _read(path: Path) -> bytes | None:
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if hashlib.sha256(stored[_DIGEST_BYTES:]).digest() == stored[:_DIGEST_BYTES]:
-            return stored[_DIGEST_BYTES:]
-    return None
-
-
-def _write(path: Path, content: bytes) -> None:
-    with suppress(OSError):  # with nowhere to write, each process compiles for itself
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(content).digest() + content)
-        os.replace(file.name, path)
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
-_loaded: dict[tuple[Any, ...], dict[str, int]] = {}
-
-
-def load(module: str, unit: str, *parameters: Any) -> dict[str, int]:
-    """Return the addresses, by name, of the C functions that ``module.unit(*parameters)`` lists.
-
-    Every symbol that the unit uses must have been published. ``parameters`` need a stable ``repr``.
+    Every symbol that the unit uses must have been published.
     """
+    require([unit], wait=True)
     with lock:
-        key = (module, unit, parameters)
-        if key not in _loaded:
-            sources = [_source_digest(name) for name in (*_SHARED_SOURCES, module.split(".")[1])]
-            identity = (key, sources, cpu(), CHECKS_BOUNDS, sys.version, sys.abiflags, llvmlite.__version__)
-            tag = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
-            root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_dir()
-            path = Path(root, "halfcat", f"{unit}-{tag}")
-            content = _read(path)
-            if content is None:
-                with collector_paused():  # scanning torch's objects again and again adds a third
-                    content = _compile(module, unit, parameters, tag)
-                _write(path, content)
-            names, _, code = content.partition(b"\n")
-            engine = _engine()
+        if unit not in _linked:
+            names, _, code = fetched[unit].partition(b"\n")
+            engine, suffix = _engine(), cache.name_of(unit)
             engine.add_object_file(llvm.ObjectFileRef.from_data(code))
             engine.finalize_object()
-            _loaded[key] = {
-                name: engine.get_function_address(f"{name}_{tag}") for name in names.decode().split()
+            _linked[unit] = {
+                name: engine.get_function_address(f"{name}_{suffix}") for name in names.decode().split()
             }
-        return _loaded[key]
+        return _linked[unit]
 
 
-def _compile(module: str, unit: str, parameters: tuple[Any, ...], tag: str) -> bytes:
-    from halfcat.jit.compiler import emit
-
-    functions = getattr(importlib.import_module(module), unit)(*parameters)
-    exports = {f"{function.__name__}_{tag}": function for function in functions}
-    names = " ".join(function.__name__ for function in functions)
-    return names.encode() + b"\n" + emit(exports, target_machine())
+def link_shared(unit: Unit) -> dict[str, int]:
+    """Link a unit, and publish each of its functions to other units as ``halfcat_<name>``."""
+    for name, address in (functions := link(unit)).items():
+        publish(f"halfcat_{name}", address)
+    return functions
 
 
 class _MethodDef(ctypes.Structure):
@@ -163,8 +164,11 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def builtin(name: str, address: int) -> Callable[..., Any]:
-    """Wrap a compiled ``(self, args, count)`` function as a Python builtin: 20 ns a call, GIL held."""
+def builtin(name: str, address: int, bound: object = None) -> Callable[..., Any]:
+    """Wrap a compiled ``(self, args, count)`` function as a Python builtin: 20 ns a call, GIL held.
+
+    It gets ``bound`` as its ``self``.
+    """
     definition = keep_forever(_MethodDef(name.encode(), address, _METH_FASTCALL, None))
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
-    return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(definition), None, None)
+    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
+    return prototype(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(definition), bound, None)

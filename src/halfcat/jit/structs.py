@@ -16,7 +16,7 @@ from numba.core import cgutils, imputils
 from numba.core.typing import templates
 from numba.extending import intrinsic, models, register_model
 
-from halfcat.jit.loader import CHECKS_BOUNDS
+from halfcat.jit.target import CHECKS_BOUNDS
 
 WORD = ir.IntType(64)
 

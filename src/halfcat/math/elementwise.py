@@ -1,19 +1,54 @@
-"""Elementwise operations. Operands broadcast, and any but one may be a Python number."""
+"""Elementwise functions: the record of each operation, and the call that takes its arguments.
+
+Derivatives are torch's formulas, written with these functions so that they round once too.
+"""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from sys import modules
 from typing import Any
 
-from halfcat.backends import BY_TYPE, NUMPY
-from halfcat.backends.base import DYNAMO, is_traced
-from halfcat.core.status import CAT, TINY, UNSUPPORTED_OUT
-from halfcat.joins import cat
-from halfcat.math import operations as ops
-from halfcat.math.checks import real
-from halfcat.math.operations import Operation
-from halfcat.math.route import run, side_of, written
-from halfcat.settings import options
+from halfcat.backends import BY_TYPE, backend_for
+from halfcat.backends.base import Backend
+from halfcat.core.modes import CAT, EAGER
+from halfcat.dispatch import Arguments, attempt
+from halfcat.kernels.math.state import BOOLEAN, BOUNDS, EXACT_NUMBERS, PRODUCT, SCALED, SLOW
+from halfcat.ops.copy import Join
+from halfcat.ops.elementwise import Elementwise
+from halfcat.ops.math import evaluate, is_number, real, written
+
+
+def _function(operation: Elementwise, summary: str) -> Callable[..., Any]:
+    def function(input: Any, other: Any, *, out: Any = None) -> Any:
+        return evaluate(operation, out, (input, other))
+
+    function.__name__ = function.__qualname__ = operation.name
+    function.__doc__ = summary
+    return function
+
+
+def _arithmetic(name: str, flags: int = 0, **record: Any) -> Elementwise:
+    return Elementwise(name, flags=EXACT_NUMBERS | flags, rounds=True, **record)
+
+
+def _unchanged(grad: Any) -> Any:
+    return grad
+
+
+_ADD = _arithmetic("add", exact_on_halves=True, derivatives={"input": _unchanged, "other": _unchanged})
+_SUB = _arithmetic(
+    "sub",
+    numpy="subtract",
+    exact_on_halves=True,
+    derivatives={"input": _unchanged, "other": lambda grad: -grad},
+)
+_ADD_SCALED = _arithmetic(
+    "add",
+    SCALED | SLOW,
+    parameters=("input", "other", "alpha"),
+    formula="add_scaled",
+    numpy=lambda a, b, alpha: a + b * alpha,
+    torch=lambda a, b, alpha: a.add(b, alpha=alpha),
+    derivatives={"input": _unchanged, "other": lambda grad, alpha: mul(grad, alpha)},
+)
 
 
 def add(input: Any, other: Any, *, alpha: float = 1, out: Any = None) -> Any:
@@ -22,45 +57,133 @@ def add(input: Any, other: Any, *, alpha: float = 1, out: Any = None) -> Any:
     >>> hc.math.add(np.array([1, 2048], np.float16), 1)
     array([2.000e+00, 2.048e+03], dtype=float16)
     """
-    return run(ops.ADD, out, (input, other)) if alpha == 1 else _add_scaled(input, other, alpha, out)
+    return evaluate(_ADD, out, (input, other)) if alpha == 1 else _add_scaled(input, other, alpha, out)
 
 
 def sub(input: Any, other: Any, *, alpha: float = 1, out: Any = None) -> Any:
     """``input - alpha * other``, rounded once."""
-    return (
-        run(ops.SUB, out, (input, other))
-        if alpha == 1
-        else _add_scaled(input, other, -real(alpha, "alpha"), out)
-    )
+    if alpha == 1:
+        return evaluate(_SUB, out, (input, other))
+    return _add_scaled(input, other, -real(alpha, "alpha"), out)
 
 
 def _add_scaled(input: Any, other: Any, alpha: float, out: Any) -> Any:
-    if ops.is_number(other):
-        return run(ops.ADD, out, (input, other * real(alpha, "alpha")))
-    return run(ops.ADD_SCALED, out, (input, other, alpha))
+    if is_number(other):
+        return evaluate(_ADD, out, (input, other * real(alpha, "alpha")))
+    return evaluate(_ADD_SCALED, out, (input, other, alpha))
 
 
-def _binary(operation: Operation, summary: str) -> Callable[..., Any]:
-    def function(input: Any, other: Any, *, out: Any = None) -> Any:
-        return run(operation, out, (input, other))
-
-    function.__name__ = function.__qualname__ = operation.name
-    function.__doc__ = summary
-    return function
-
-
-mul = _binary(ops.MUL, "``input * other``, rounded once.")
-div = _binary(ops.DIV, "``input / other``, rounded once.")
-fmod = _binary(ops.FMOD, "The remainder of ``input / other`` with the sign of ``input``, as in C.")
-remainder = _binary(
-    ops.REMAINDER, "The remainder of ``input / other`` with the sign of ``other``, as in Python."
+_MUL = _arithmetic(
+    "mul",
+    PRODUCT,
+    numpy="multiply",
+    exact_on_halves=True,
+    derivatives={
+        "input": lambda grad, other: mul(grad, other),
+        "other": lambda grad, input: mul(grad, input),
+    },
 )
-eq = _binary(ops.EQ, "``input == other``, as booleans.")
-ne = _binary(ops.NE, "``input != other``, as booleans.")
-lt = _binary(ops.LT, "``input < other``, as booleans.")
-le = _binary(ops.LE, "``input <= other``, as booleans.")
-gt = _binary(ops.GT, "``input > other``, as booleans.")
-ge = _binary(ops.GE, "``input >= other``, as booleans.")
+mul: Callable[..., Any] = _function(_MUL, "``input * other``, rounded once.")
+
+_DIV = _arithmetic(
+    "div",
+    SLOW,
+    numpy="divide",
+    exact_on_halves=True,
+    derivatives={
+        "input": lambda grad, other: div(grad, other),
+        "other": lambda grad, input, other: mul(-grad, div(div(input, other), other)),
+    },
+)
+div: Callable[..., Any] = _function(_DIV, "``input / other``, rounded once.")
+
+
+def _remainder_derivatives(rounding_mode: str) -> dict[str, Callable[..., Any]]:
+    def of_divisor(grad: Any, input: Any, other: Any) -> Any:
+        import torch
+
+        dividend = input if is_number(input) else input.double()
+        return (-grad * torch.div(dividend, other.double(), rounding_mode=rounding_mode)).to(grad.dtype)
+
+    return {"input": _unchanged, "other": of_divisor}
+
+
+fmod = _function(
+    _arithmetic("fmod", SLOW, derivatives=_remainder_derivatives("trunc")),
+    "The remainder of ``input / other`` with the sign of ``input``, as in C.",
+)
+
+
+class _Remainder(Elementwise):
+    def wide(self, backend: Backend, args: Arguments) -> Any:
+        """torch gives a zero the sign of the dividend, where Python gives it that of the divisor."""
+        rest = super().wide(backend, args)
+        if backend.name == "numpy":
+            return rest
+        return rest.where(rest != 0, rest.copysign(args[1]).detach() - (rest.detach() - rest))
+
+
+remainder = _function(
+    _Remainder(
+        "remainder", flags=EXACT_NUMBERS | SLOW, rounds=True, derivatives=_remainder_derivatives("floor")
+    ),
+    "The remainder of ``input / other`` with the sign of ``other``, as in Python.",
+)
+
+
+def _comparison(name: str, numpy: str, symbol: str) -> Callable[..., Any]:
+    operation = Elementwise(name, flags=BOOLEAN, numpy=numpy, derivatives=None)
+    return _function(operation, f"``input {symbol} other``, as booleans.")
+
+
+eq, ne = _comparison("eq", "equal", "=="), _comparison("ne", "not_equal", "!=")
+lt, le = _comparison("lt", "less", "<"), _comparison("le", "less_equal", "<=")
+gt, ge = _comparison("gt", "greater", ">"), _comparison("ge", "greater_equal", ">=")
+
+
+def _clamp_in_torch(x: Any, low: Any, high: Any) -> Any:
+    """torch takes two tensors or two numbers."""
+    is_mixed = low is not None and high is not None and is_number(low) != is_number(high)
+    return x.clamp(min=low).clamp(max=high) if is_mixed else x.clamp(low, high)
+
+
+def _clamp_derivative(position: int) -> Callable[..., Any]:
+    """By torch's own, whose value where an element equals a bound differs between releases."""
+
+    def derivative(grad: Any, input: Any, min: Any, max: Any) -> Any:
+        import torch
+
+        has_tensor_bound = isinstance(min, torch.Tensor) or isinstance(max, torch.Tensor)
+
+        def prepared(x: Any) -> Any:
+            if isinstance(x, torch.Tensor):
+                return x.detach().expand(grad.shape)
+            rounded = torch.tensor(x, dtype=torch.float64).to(
+                grad.dtype
+            )  # torch refuses a bound that overflows
+            return rounded.to(grad.device) if has_tensor_bound else rounded.item()
+
+        operands: list[Any] = [None if x is None else prepared(x) for x in (input, min, max)]
+        with torch.enable_grad():
+            clamped = torch.clamp(
+                *[x.requires_grad_() if i == position else x for i, x in enumerate(operands)]
+            )
+        (share,) = torch.autograd.grad(clamped, operands[position], torch.ones_like(clamped))
+        return (grad * share).masked_fill(share == 0, 0)
+
+    return derivative
+
+
+_CLAMP = Elementwise(
+    "clamp",
+    ("input", "min", "max"),
+    flags=BOUNDS,
+    rounds=True,
+    exact_on_halves=True,
+    numpy="clip",
+    torch=_clamp_in_torch,
+    derivatives={"input": _clamp_derivative(0), "min": _clamp_derivative(1), "max": _clamp_derivative(2)},
+)
 
 
 def clamp(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> Any:
@@ -71,29 +194,25 @@ def clamp(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> A
     """
     if min is None and max is None:
         raise TypeError("clamp needs min, max or both")
-    return run(ops.CLAMP, out, (input, min, max))
+    return evaluate(_CLAMP, out, (input, min, max))
+
+
+# A join loads no kernel for a tiny call, but a cast gains at any size.
+_CAST = Join(CAT | EAGER)
 
 
 def astype(input: Any, dtype: Any, *, out: Any = None) -> Any:
-    """A copy in ``dtype``, rounded as the backend rounds: a join of one input that casts.
+    """A copy in ``dtype``, rounded as NumPy or torch rounds: a join of one input that casts.
 
     >>> hc.math.astype(torch.tensor([2049.0, 2051.0, 65520.0]), torch.float16)
     tensor([2048., 2052.,   inf], dtype=torch.float16)
     """
-    traced = DYNAMO in modules and is_traced()
-    backend = None if traced or out is not None else BY_TYPE.get(type(input))
-    result = (
-        backend.copy((input,), 0, CAT, dtype, None)
-        if backend and (backend is NUMPY or input.is_contiguous())
-        else UNSUPPORTED_OUT
-    )
-    if type(result) is not int:
-        return result
-    side = side_of(input, out)
-    x = side.array(input, "input")
-    if not traced and x.ndim and side.joins_to_cast(x, dtype) and getattr(out, "dtype", dtype) == dtype:
-        # A join loads no kernel for a tiny call, but here one gains at any size.
-        with options(delegate=False) if result == TINY else nullcontext():
-            return cat([x], dtype=dtype if out is None else None, out=out)
-    result = side.astype(x, dtype)
-    return result if out is None else written(side, out, result)
+    backend = BY_TYPE.get(type(input)) or backend_for(input, out)
+    x = input if type(input) is backend.array_type else backend.array(input, "input")
+    # torch's join would not keep another memory order.
+    if type(x) is backend.array_type and (backend.name == "numpy" or (x.is_cpu and x.is_contiguous())):
+        fits = dtype is not None and getattr(out, "dtype", dtype) == dtype
+        result = attempt(_CAST, backend, out, ((x,), 0, dtype if out is None else None)) if fits else None
+        if result is not None:
+            return result
+    return written(backend, out, backend.astype(x, dtype))

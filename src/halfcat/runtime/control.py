@@ -7,10 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from halfcat import settings
+from halfcat.jit.unit import Unit
 from halfcat.runtime import cores, state, torch_probe
 
 #: The recycled memory's share of what the process may use, unless the user sets a bound.
 CACHE_SHARE = 16
+#: What ``start`` links.
+UNITS = (Unit("halfcat.runtime.pool", "pool_unit"), Unit("halfcat.runtime.threads", "threads_unit"))
 
 team, openmp, pool = state.Team(), state.OpenMP(), state.Pool()
 #: The addresses of the core's C functions, by name. Empty until ``start``.
@@ -125,10 +128,8 @@ def start() -> None:
         for name, struct in shared.items():
             loader.publish(f"halfcat_{name}", struct)
         functions: dict[str, int] = {}
-        for name in ("pool", "threads"):
-            functions |= loader.load(f"halfcat.runtime.{name}", f"{name}_unit")
-        for name, address in functions.items():
-            loader.publish(f"halfcat_{name}", address)
+        for unit in UNITS:
+            functions |= loader.link_shared(unit)
         team.serve, team.take_tasks = functions["serve"], functions["take_tasks"]
         core.update(functions)
         settings.listeners.append(_follow_settings)

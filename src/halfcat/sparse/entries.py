@@ -1,17 +1,13 @@
 """Merges the entries of sparse tensors: on the kernels, or with torch's operations on any device."""
 
-from typing import Any
-
 import torch
 
-from halfcat.backends.base import is_traced
 from halfcat.backends.torch.backend import TORCH
 from halfcat.core.shapes import Shape
-from halfcat.core.status import EMPTY, SHAPE_MISMATCH, UNSUPPORTED
+from halfcat.dispatch import call
 from halfcat.joins import cat
-from halfcat.kernels.math.state import CHECK, GROUP, INTERSECT, LOCATE, MATCH, MERGE
-from halfcat.math import engine, on_torch
-from halfcat.math.checks import check_range
+from halfcat.ops.indexing import check_range
+from halfcat.ops.sparse import CHECK, GROUP, INTERSECT, LOCATE, MATCH, MERGE
 
 Tensor = torch.Tensor
 #: Indices and values, with a column of the one and a row of the other for each entry.
@@ -28,14 +24,6 @@ def as_tensor(entries: Entries, shape: Shape) -> Tensor:
     return torch.sparse_coo_tensor(*entries, shape, device=device, is_coalesced=True, check_invariants=False)
 
 
-def _on_kernels(operation: int, first: Any, indices: Tensor) -> Any:
-    """What the builtin ``coordinates`` gives, or None."""
-    if not indices.is_cpu or is_traced() or (not TORCH.loaded and TORCH.in_mode()):
-        return None
-    result = engine.call(TORCH, "coordinates", operation, None, (first, indices))
-    return None if type(result) is int else result
-
-
 def with_values(sparse: Tensor, values: Tensor) -> Tensor:
     """The entries of a coalesced tensor, with other values."""
     indices, shape = sparse._indices(), (*sparse.shape[: sparse.sparse_dim()], *values.shape[1:])
@@ -45,14 +33,14 @@ def with_values(sparse: Tensor, values: Tensor) -> Tensor:
 
 def check_indices(indices: Tensor, shape: Shape) -> None:
     """torch builds a sparse tensor without looking at its indices."""
-    if _on_kernels(CHECK, shape, indices) is None and on_torch.is_readable(indices):
+    if call(CHECK, TORCH, None, (shape, indices)) is None and TORCH.has_values(indices):
         for d, row in enumerate(indices):
             check_range(row, shape[d], f"sparse dim {d}")
 
 
 def wrapped(index: Tensor, size: int, axis: int) -> Tensor:
     """A vector of indices into a dim, checked, and counted from the front."""
-    if _on_kernels(CHECK, (size,), index[None]) is not None:
+    if call(CHECK, TORCH, None, ((size,), index[None])) is not None:
         return index.clone()  # the backward pass reads it, after the caller may have changed it
     check_range(index, size, f"dim {axis}", wraps=True)
     return index.where(index >= 0, index + size)
@@ -60,7 +48,7 @@ def wrapped(index: Tensor, size: int, axis: int) -> Tensor:
 
 def positions(indices: Tensor, shape: Shape) -> Tensor:
     """Each entry's position once the sparse dims are flattened."""
-    if (found := _on_kernels(LOCATE, shape, indices)) is None:
+    if (found := call(LOCATE, TORCH, None, (shape, indices))) is None:
         check_indices(indices, shape)
         found = indices.new_zeros(indices.shape[1])
         for row, size in zip(indices, shape, strict=False):
@@ -70,7 +58,7 @@ def positions(indices: Tensor, shape: Shape) -> Tensor:
 
 def matches(row: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """The pairs of positions at which two vectors are equal, in order."""
-    if found := _on_kernels(MATCH, row, wanted):
+    if found := call(MATCH, TORCH, None, (row, wanted)):
         return found
     # Sorted, the places that name one key are a run.
     keys, places = wanted.sort(stable=True)
@@ -83,7 +71,7 @@ def matches(row: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
 
 def _places(indices: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
     """The distinct columns in order, and for each column its place among them."""
-    if found := _on_kernels(GROUP, shape, indices):
+    if found := call(GROUP, TORCH, None, (shape, indices)):
         return found
     check_indices(indices, shape)
     count = indices.shape[1]
@@ -106,32 +94,24 @@ def merge_in_torch(
 ) -> Entries:
     """``merge`` for any device and shape, whose values may already be wide."""
     indices, places = _places(torch.cat([indices for indices, _ in lists], 1), shape)
-    terms, count = [on_torch.widened(values) for _, values in lists], indices.shape[1]
+    terms, count = [TORCH.widen(values) for _, values in lists], indices.shape[1]
     if product:
         sides = places.split([len(side) for side in terms])
         shared = (sides[0].bincount(minlength=count) > 0) & (sides[1].bincount(minlength=count) > 0)
         first, second = (wide_sums(count, *side)[shared] for side in zip(sides, terms, strict=True))
-        return indices[:, shared], on_torch.narrowed(first * second, dtype)
+        return indices[:, shared], TORCH.narrow(first * second, dtype)
     terms[-1] = terms[-1] if alpha == 1 else terms[-1] * alpha
     totals = wide_sums(count, places, torch.cat(terms) if terms[1:] else terms[0])
-    return indices, on_torch.narrowed(totals, dtype)
+    return indices, TORCH.narrow(totals, dtype)
 
 
 def merge(shape: Shape, lists: list[Entries], alpha: float = 1, *, product: bool = False) -> Entries:
     """The sum of one or two lists, of which the last counts ``alpha`` times, or the product of two."""
-    values, result = lists[0][1], UNSUPPORTED
-    if len(lists) == 1 and not len(values):
-        return lists[0][0].clone(), values.clone()
-    if on_torch.suits_kernels((values,)):
-        args: tuple[Any, ...] = (shape, alpha)
-        for indices, values in reversed(lists):
-            args += indices, values.contiguous()
-        result = engine.call(on_torch.BACKEND, "merge", INTERSECT if product else MERGE, None, args)
-        if not isinstance(result, int):
-            return result
-    if result == EMPTY and len(lists) == 2 and not product and 0 in (len(values), len(lists[1][1])):
-        return merge(shape, lists[:1]) if len(values) else merge(shape, lists[1:], alpha)
-    if result == SHAPE_MISMATCH:
-        for indices, _ in lists:
-            check_indices(indices, shape)
-    return merge_in_torch(shape, lists, alpha, values.dtype, product)
+    filled = [entries for entries in lists if len(entries[1])]
+    if len(lists) == 1 and not filled:
+        return lists[0][0].clone(), lists[0][1].clone()
+    if len(lists) == 2 and len(filled) < 2 and not product:
+        return merge(shape, lists[:1]) if len(lists[0][1]) else merge(shape, lists[1:], alpha)
+    pairs = [part for indices, values in reversed(lists) for part in (indices, values.contiguous())]
+    result = call(INTERSECT if product else MERGE, TORCH, None, (shape, alpha, *pairs))
+    return result or merge_in_torch(shape, lists, alpha, lists[0][1].dtype, product)

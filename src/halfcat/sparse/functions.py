@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 
-from halfcat.core.shapes import checked_axis
+from halfcat.backends.torch.backend import HALVES, TORCH
+from halfcat.core.shapes import checked_axes, checked_axis
 from halfcat.errors import ShapeError
 from halfcat.joins import UNSET
-from halfcat.math import on_torch
-from halfcat.math.checks import axes_of, real, vector_of
 from halfcat.math.reductions import Dims, dims_named
+from halfcat.ops.indexing import vector_of
+from halfcat.ops.math import real
 from halfcat.sparse import halves
 from halfcat.sparse.entries import check_indices, wrapped
 from halfcat.sparse.halves import merged
@@ -62,7 +63,7 @@ def _either(
 ) -> Tensor:
     """``ours(*tensors)`` for halves, with the gradients ``backward(grad, *tensors)``; else ``theirs``."""
     first, last = tensors[0], tensors[-1]
-    if first.dtype in on_torch.HALVES and last.dtype == first.dtype:
+    if first.dtype in HALVES and last.dtype == first.dtype:
         records = (first.requires_grad or last.requires_grad) and torch.is_grad_enabled()
         return _Recorded.apply(ours, backward, *tensors) if records else ours(*tensors)
     for tensor in tensors:
@@ -87,7 +88,7 @@ def coalesce(input: Tensor) -> Tensor:
 def add(input: Tensor, other: Tensor, *, alpha: float = 1) -> Tensor:
     """``input + alpha * other`` for a sparse ``other``. The result is dense if ``input`` is."""
     _require_sparse(other, "other")
-    if on_torch.array(input, "input").layout != torch.strided:
+    if TORCH.array(input, "input").layout != torch.strided:
         _require_sparse(input, "input")
     _require_alike(input, other)
     alpha = real(alpha, "alpha")
@@ -116,7 +117,7 @@ def sum(input: Tensor, dim: Dims = None, *, axis: Dims = UNSET) -> Tensor:
     """The sum over some dims or all. As with ``torch.sparse.sum``, it is dense if no sparse dim is left."""
     _require_sparse(input, "input")
     dim = dim if axis is UNSET else dims_named(dim, axis)
-    axes = (() if dim is None else axes_of(dim, input.ndim)) or tuple(range(input.ndim))
+    axes = (() if dim is None else checked_axes(dim, input.ndim)) or tuple(range(input.ndim))
     return _either(
         lambda a: halves.summed(a, axes),
         lambda grad, a: [halves.unsummed(grad, a, axes)],
@@ -129,7 +130,7 @@ def index_select(input: Tensor, dim: int, index: Any) -> Tensor:
     """The slices along a sparse or dense ``dim`` that the vector ``index`` names."""
     _require_sparse(input, "input")
     axis = checked_axis(dim, input.ndim, "the input")
-    index, size = vector_of(on_torch.indices(index, input)).to(input.device), input.shape[axis]
+    index, size = vector_of(TORCH.indices(index, input)).to(input.device), input.shape[axis]
     index = wrapped(index, size, axis)
     return _either(
         lambda a: halves.selected(a, axis, index),

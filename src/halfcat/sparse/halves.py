@@ -5,7 +5,7 @@ import math
 import torch
 
 from halfcat import math as hm
-from halfcat.math import on_torch
+from halfcat.backends.torch.backend import TORCH
 from halfcat.sparse.entries import (
     as_tensor,
     check_indices,
@@ -37,7 +37,10 @@ def add_into(dense: Tensor, sparse: Tensor, alpha: float, out: Tensor | None = N
         return hm.index_add(dense, 0, indices[0], values, alpha=alpha, out=out)
     rows, flat = positions(indices, shape), (math.prod(shape[:rank]), *shape[rank:])
     if out is not None and out.is_contiguous():
-        hm.index_add(dense.reshape(flat), 0, rows, values, alpha=alpha, out=out.view(flat))
+        target = out.view(flat)
+        hm.index_add(
+            target if out is dense else dense.reshape(flat), 0, rows, values, alpha=alpha, out=target
+        )
         return out
     result = hm.index_add(dense.reshape(flat), 0, rows, values, alpha=alpha).resize_(shape)
     return result if out is None else out.copy_(result)
@@ -68,7 +71,7 @@ def summed(sparse: Tensor, axes: tuple[int, ...]) -> Tensor:
     if not dense_axes:
         return as_tensor(merge(shape, [(indices, values)]), shape)
     parts = values.split(max(WIDENED_ELEMENTS * len(values) // max(values.numel(), 1), 1))
-    wide = (indices, torch.cat([on_torch.widened(part).sum(dense_axes) for part in parts]))
+    wide = (indices, torch.cat([TORCH.widen(part).sum(dense_axes) for part in parts]))
     return as_tensor(merge_in_torch(shape, [wide], 1, values.dtype, product=False), shape)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from halfcat import math as hm
-from halfcat.math.on_torch import HALVES, narrowed
+from halfcat.backends.torch.backend import HALVES, TORCH
 from halfcat.sparse.entries import wide_sums
 from halfcat.sparse.halves import add_into, merged
 from halfcat.switch import Handle, Switch
@@ -48,7 +48,7 @@ def _embedding_backward(
     index, terms = indices.reshape(-1).long(), grad.reshape(-1, grad.shape[-1]).contiguous()
     if by_frequency:
         counts = index.bincount(minlength=rows).clamp(min=1)
-        result = narrowed(wide_sums(rows, index, terms.double()) / counts[:, None], grad.dtype)
+        result = TORCH.narrow(wide_sums(rows, index, terms.double()) / counts[:, None], grad.dtype)
     else:
         result = hm.index_add(grad.new_zeros(()).expand(rows, grad.shape[-1]), 0, index, terms)
     if 0 <= padding < rows:

@@ -11,6 +11,7 @@ from numpy.lib.introspect import opt_func_info
 
 from halfcat.core.table import FLOAT16, KIND_NAMES
 from halfcat.jit import loader
+from halfcat.jit.unit import Unit
 from halfcat.kernels.ufuncs.state import ARITHMETIC, FORMULAS, MAX_LOOPS, WIDTHS, HalfKernels, Loop
 from halfcat.runtime import control
 from halfcat.ufuncs import slots
@@ -57,7 +58,7 @@ def _function(address: int) -> Any:
 def _drivers() -> dict[str, int]:
     control.start()
     loader.publish("halfcat_ufunc_loops", _loops)
-    return loader.load(_UNITS, "drivers_unit")
+    return loader.link(Unit(_UNITS, "drivers_unit"))
 
 
 def _elementwise(name: str, types: str, kind: int) -> dict[str, Any]:
@@ -112,7 +113,7 @@ def _candidates(kind: int, kernels: HalfKernels) -> Iterator[tuple[str, slots.Sl
 def replacements(kind: int) -> list[Replacement]:
     """Load the code for a half type, and prepare a Loop for each function. NumPy is not changed yet."""
     drivers, kernels, prepared = _drivers(), loader.keep_forever(HalfKernels()), []
-    _function(loader.load(_UNITS, "half_unit", kind)["list_kernels"])(ctypes.addressof(kernels))
+    _function(loader.link(Unit(_UNITS, "half_unit", (kind,)))["list_kernels"])(ctypes.addressof(kernels))
     for name, slot, fields in list(_candidates(kind, kernels)):
         if slot:
             position = next(_positions)

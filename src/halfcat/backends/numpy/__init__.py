@@ -1,1 +1,1 @@
-"""NumPy as a backend: the Python half in ``backend``, the compiled half in ``native``."""
+"""NumPy: the Python half is in ``backend``, the compiled half in ``native``, its structs in ``internals``."""

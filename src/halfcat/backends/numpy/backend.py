@@ -3,37 +3,24 @@
 import cmath
 import ctypes
 import sys
+from contextlib import AbstractContextManager
+from functools import cache
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from halfcat.backends.base import Backend, is_traced
-from halfcat.backends.binding import Arrays
+from halfcat.backends.base import Arrays, Backend, Box, is_tensor, is_traced, ready_to_round
+from halfcat.backends.numpy import internals
+from halfcat.core.modes import CAT, STACK
 from halfcat.core.shapes import Shape, is_skipped, joined_shape
-from halfcat.core.status import INPUT_BYTES, OK, STACK, TINY, UNSUPPORTED
+from halfcat.core.status import INPUT_BYTES, OK, TINY, UNSUPPORTED
 from halfcat.core.table import encode_dtype
 from halfcat.runtime import control
 
-# Positions in the tables of NumPy's C API, which are fixed for NumPy 2.
-_ARRAY_API = {"PyArray_DescrFromType": 45, "PyArray_NewFromDescr": 94, "PyDataMem_SetHandler": 304}
-_UFUNC_API = {"PyUFunc_GiveFloatingpointErrors": 46}
 #: A fill further than this above its stored value was clipped, not rounded. float8 needs 1/8.
 _ROUNDING = 1.13
-_ndarray, _modules = np.ndarray, sys.modules
-
-
-class _MemoryHandler(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char * 127),
-        ("version", ctypes.c_uint8),
-        ("context", ctypes.c_void_p),
-        ("functions", ctypes.c_void_p * 4),
-    )
-
-
-def _python_api(name: str, *signature: Any) -> Any:
-    return ctypes.PYFUNCTYPE(*signature)((name, ctypes.pythonapi))
+_ndarray, _modules, _probed_api = np.ndarray, sys.modules, cache(internals.probe)
 
 
 def _views(whole: Any, axis: int, mode: int, extents: Shape) -> list[Any]:
@@ -44,40 +31,44 @@ def _views(whole: Any, axis: int, mode: int, extents: Shape) -> list[Any]:
     return views
 
 
-class NumPyBackend(Backend):
-    name, title = "numpy", "NumPy"
-    array_type, int32, int64 = np.ndarray, np.dtype(np.int32), np.dtype(np.int64)
-    plain_joins = (np.concatenate, np.stack)
+def _not_a_tensor(value: Any, name: str) -> Any:
+    if is_tensor(value):
+        raise TypeError(f"{name} is a torch tensor, but input is not: arrays and tensors cannot be mixed")
+    return value
 
-    def glance(self, arrays: Arrays, work: int) -> int:
+
+class NumPyBackend(Backend):
+    name, title, library = "numpy", "NumPy", np
+    array_type, int32, int64 = np.ndarray, np.dtype(np.int32), np.dtype(np.int64)
+    plain_types, plain_joins = (np.ndarray, np.memmap), (np.concatenate, np.stack)
+    resizes_out = False
+    _knows_ml_dtypes = True  # there is nothing to learn until the backend is linked
+
+    def precheck(self, arrays: Arrays, work: int) -> int:
         for array in arrays:
             if type(array) is not _ndarray and type(array) is not np.memmap:
                 return UNSUPPORTED
         work += (arrays[0].nbytes + INPUT_BYTES) * len(arrays)
         return TINY if work < self.tiny_bytes else OK
 
-    def link(self) -> tuple[Any, ...]:
+    def probe(self) -> tuple[Any, ...]:
+        _probed_api()
+        return ()
+
+    def publish(self) -> None:
         from halfcat.jit import loader
 
-        module = np._core._multiarray_umath  # type: ignore[attr-defined]
-        open_capsule = _python_api(
-            "PyCapsule_GetPointer", ctypes.POINTER(ctypes.c_void_p), ctypes.py_object, ctypes.c_char_p
-        )
-        for capsule, positions in ((module._ARRAY_API, _ARRAY_API), (module._UFUNC_API, _UFUNC_API)):
-            for name, position in positions.items():
-                loader.publish(f"halfcat_{name}", open_capsule(capsule, None)[position])
-
+        for name, address in _probed_api().items():
+            loader.publish(f"halfcat_{name}", address)
         control.start()
         functions = tuple(control.core[f"handler_{name}"] for name in ("malloc", "calloc", "realloc", "free"))
-        handler = loader.keep_forever(_MemoryHandler(b"halfcat", 1, None, functions))
-        new_capsule = _python_api(
-            "PyCapsule_New", ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
-        )
+        handler = loader.keep_forever(internals.MemoryHandler(b"halfcat", 1, None, functions))
+        signature = ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+        new_capsule = internals.python_api("PyCapsule_New", *signature)
         capsule = new_capsule(ctypes.addressof(handler), loader.keep_forever(b"mem_handler"), None)
         for name, value in {"handler": capsule, "ndarray": np.ndarray, "memmap": np.memmap}.items():
             loader.publish_object(f"halfcat_numpy_{name}", value)
         loader.publish("halfcat_numpy_cast_name", ctypes.create_string_buffer(b"cast"))
-        return ()
 
     def dtype_codes(self) -> dict[Any, int]:
         # ml_dtypes takes half a second to import, and no array has its dtypes until someone else has.
@@ -141,16 +132,61 @@ class NumPyBackend(Backend):
     def checked_dtype(self, dtype: Any) -> Any:
         return np.dtype(dtype)
 
-    def is_resized(self, out: Any) -> bool:
-        return False
+    def is_half(self, dtype: Any) -> bool:
+        return dtype.type.__name__ in ("float16", "bfloat16")
 
-    def join_itself(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> Any:
+    def same_dtype(self, first: Any, second: Any) -> bool:
+        return first.dtype.newbyteorder("=") == second.dtype.newbyteorder("=")
+
+    def half_result(self, operands: Arrays) -> Any:
+        dtypes = {x.dtype for x in operands if hasattr(x, "dtype")}
+        is_half = len(dtypes) == 1 and self.is_half(*dtypes) and complex not in map(type, operands)
+        return dtypes.pop() if is_half else None
+
+    def array(self, value: Any, name: str) -> Any:
+        """In the machine's byte order. Subclasses and duck arrays stay as they are."""
+        if value is None:
+            raise TypeError(f"{name} must be an array, not None")
+        if isinstance(value, np.generic) or not hasattr(value, "__array_function__"):
+            value = np.asarray(_not_a_tensor(value, name))
+        return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
+
+    def indices(self, value: Any, like: Any) -> Any:
+        index = np.asarray(_not_a_tensor(value, "index"))
+        if index.dtype.kind not in "iu" and index.size:
+            raise TypeError(f"index has dtype {index.dtype}, but integers are needed")
+        if index.dtype == np.uint64 and index.size and index.max() >= 2**63:
+            raise IndexError(f"index {index.max()} is out of range for any array")
+        return index.astype(np.int64, copy=False).view(np.int64)
+
+    def row_major(self, x: Any) -> Any:
+        return np.asarray(x, order="C") if type(x) in self.plain_types else x
+
+    def is_row_major(self, x: Any) -> bool:
+        return isinstance(x, _ndarray) and x.flags.c_contiguous
+
+    def astype(self, x: Any, dtype: Any) -> Any:
+        return x.astype(dtype)
+
+    def widen(self, value: Any) -> Any:
+        return value.astype(np.float64) if hasattr(value, "dtype") and self.is_half(value.dtype) else value
+
+    def narrow(self, wide: Any, dtype: Any) -> Any:
+        if "numpy.ma" in _modules and wide is np.ma.masked:
+            return wide
+        # ml_dtypes may cast by way of float32.
+        return (wide if dtype == np.float16 else ready_to_round(np, wide, wide)).astype(dtype)
+
+    def quietly(self) -> AbstractContextManager[Any]:
+        return np.errstate(all="ignore")
+
+    def join(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> Any:
         self._refuse_tensors(arrays, "input")
         keywords = {"out": out} if out is not None else {"dtype": dtype} if dtype is not None else {}
         if "numpy.ma" in _modules and out is None and any(map(np.ma.isMaskedArray, arrays)):
             # NumPy's plain joins drop the masks.
-            masks = self.join_itself([np.ma.getmaskarray(array) for array in arrays], dim, mode, None, None)
-            data = self.join_itself([np.ma.getdata(array) for array in arrays], dim, mode, dtype, None)
+            masks = self.join([np.ma.getmaskarray(array) for array in arrays], dim, mode, None, None)
+            data = self.join([np.ma.getdata(array) for array in arrays], dim, mode, dtype, None)
             return np.ma.MaskedArray(data, masks)
         try:
             return self.plain_joins[mode](arrays, axis=dim, **keywords)
@@ -166,19 +202,19 @@ class NumPyBackend(Backend):
                     *(getattr(array, "dtype", None) or np.asarray(array) for array in arrays)
                 )
             }
-        return np.concatenate(kept, axis=dim, **keywords)
+        return self.plain_joins[CAT](kept, axis=dim, **keywords)
 
-    def cut_itself(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
+    def cut(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
         plain = np.asarray(whole) if type(whole) is np.memmap else whole
         return tuple([view.copy() for view in _views(plain, axis, mode, extents)])
 
-    def fill_pieces(self, out: Arrays, whole: Any, axis: int, mode: int, extents: Shape) -> None:
+    def cut_into(self, out: Arrays, whole: Any, axis: int, mode: int, extents: Shape) -> None:
         self.assign(out, _views(whole, axis, mode, extents))
 
     def as_array(self, value: Any, dtype: Any = None) -> Any:
         return np.asanyarray(value, dtype)
 
-    def held(self, fill: Any, dtype: Any) -> Any:
+    def representable(self, fill: Any, dtype: Any) -> Any:
         try:
             if dtype.kind in "mM":
                 stored = np.array(fill, dtype)
@@ -195,7 +231,7 @@ class NumPyBackend(Backend):
         except (ValueError, OverflowError, TypeError):
             return None
 
-    def pad_itself(self, array: Any, shape: Shape, box: tuple[slice, ...], fill: Any) -> Any:
+    def pad(self, array: Any, shape: Shape, box: Box, fill: Any) -> Any:
         padded = np.full(shape, fill, array.dtype)
         if "numpy.ma" in _modules and np.ma.isMaskedArray(array):
             padded = np.ma.MaskedArray(padded)

@@ -1,46 +1,19 @@
 """Compiled: reads and makes NumPy arrays through NumPy 2's C structs and API."""
 
-import sys
-from ctypes import POINTER, Structure, c_int32, c_int64, c_uint8
 from typing import Any
 
 from halfcat.backends.dtypes import NUMBERS, DtypeTable
-from halfcat.backends.entries import entries
+from halfcat.backends.natives import Natives
+from halfcat.backends.numpy.internals import SWAPPED, WRITEABLE, Array
 from halfcat.core.build import as_layout, new_axes
-from halfcat.core.status import CUT, OK, UNSUPPORTED, UNSUPPORTED_DTYPE, UNSUPPORTED_OUT
-from halfcat.core.table import NUMBER_SHIFT, WIDTH_MASK, Table, View, words
+from halfcat.core.modes import CUT
+from halfcat.core.status import OK, UNSUPPORTED, UNSUPPORTED_DTYPE, UNSUPPORTED_OUT
+from halfcat.core.table import NUMBER_SHIFT, WIDTH_MASK, Table, View
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import pointer_to
-from halfcat.jit.system import PyObject, decref, extern, prefetch, symbol
+from halfcat.jit.system import decref, extern, prefetch, symbol
 
-SWAPPED = ord(">" if sys.byteorder == "little" else "<")
-WRITEABLE = 0x400
-
-
-class Descr(Structure):
-    _fields_ = (
-        ("header", PyObject),
-        *words("scalar_type"),
-        *((name, c_uint8) for name in ("kind", "char", "byte_order", "unused")),
-        ("number", c_int32),
-        *words("flags", "width", "alignment", "metadata"),
-    )
-
-
-class Array(Structure):
-    _fields_ = (
-        ("header", PyObject),
-        *words("data"),
-        ("rank", c_int32),
-        ("sizes", POINTER(c_int64)),
-        ("strides", POINTER(c_int64)),
-        *words("base"),
-        ("descr", POINTER(Descr)),
-        ("flags", c_int32),
-    )
-
-
-as_array, the_dtypes = pointer_to(Array), symbol("halfcat_numpy_elements", DtypeTable)
+as_array, the_dtypes = pointer_to(Array), symbol("halfcat_numpy_dtypes", DtypeTable)
 ndarray, memmap = symbol("halfcat_numpy_ndarray"), symbol("halfcat_numpy_memmap")
 handler, cast_name = symbol("halfcat_numpy_handler"), symbol("halfcat_numpy_cast_name")
 descr_of, new_array = extern("halfcat_PyArray_DescrFromType"), extern("halfcat_PyArray_NewFromDescr")
@@ -56,7 +29,7 @@ def blocked() -> int:
 @compiled
 def describe(address: int, view: View, mode: int) -> int:
     array = as_array(address)
-    if array.header.type != ndarray() and array.header.type != memmap():
+    if array.type != ndarray() and array.type != memmap():
         return UNSUPPORTED
     descr = array.descr
     if not 0 <= descr.number < NUMBERS or descr.byte_order == SWAPPED or descr.metadata:
@@ -73,7 +46,7 @@ def describe(address: int, view: View, mode: int) -> int:
 def prefetch_metadata(near: int, far: int) -> None:
     prefetch(far)
     prefetch(far + 64)
-    if as_array(near).header.type == ndarray():
+    if as_array(near).type == ndarray():
         prefetch(as_array(near).sizes)
 
 
@@ -121,10 +94,5 @@ def finish(written: int, flags: int) -> int:
     return give_errors(cast_name(), flags) if flags else 0
 
 
-def natives() -> tuple[Any, ...]:
-    """The five functions that ``entries`` asks of a backend."""
-    return blocked, describe, arrange, create, finish
-
-
-def numpy_unit(padded: bool) -> list[Any]:
-    return entries("numpy", natives(), prefetch_metadata, padded)
+def natives() -> Natives:
+    return Natives("numpy", blocked, describe, arrange, create, finish, prefetch_metadata)

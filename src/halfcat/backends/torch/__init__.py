@@ -1,1 +1,1 @@
-"""torch as a backend. Imported only once the program has passed a tensor."""
+"""torch: ``backend`` is the Python half, ``native`` the compiled half, ``internals`` all that is private."""

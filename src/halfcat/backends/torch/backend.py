@@ -3,50 +3,28 @@
 import math
 from functools import cache
 from importlib import import_module
-from operator import call
 from typing import Any
 
+import numpy as np
 import torch
-from torch.autograd import forward_ad
 
 from halfcat import settings
-from halfcat.backends.base import Backend, is_traced
-from halfcat.backends.binding import Arrays
-from halfcat.backends.torch import autograd, internals
+from halfcat.backends.base import Arrays, Backend, Box, is_traced, ready_to_round
+from halfcat.backends.torch import internals
+from halfcat.core.modes import STACK
 from halfcat.core.shapes import Shape
-from halfcat.core.status import (
-    DETACHED,
-    INPUT_BYTES,
-    MODE_ACTIVE,
-    OK,
-    ON_DEVICE,
-    REQUIRES_GRAD,
-    STACK,
-    TINY,
-    UNAVAILABLE,
-    UNSUPPORTED,
-)
+from halfcat.core.status import INPUT_BYTES, MODE_ACTIVE, OK, ON_DEVICE, TINY, UNSUPPORTED
 from halfcat.core.table import encode_dtype
 from halfcat.kernels.cuda.regimes import DEFAULT_CUTS, DEFAULT_JOINS
 from halfcat.runtime import control
 
-#: A Python autograd function costs about what copying this many bytes saves, and this many more an input.
-RECORDED_BYTES, RECORDED_INPUT_BYTES = 8 * 1024 * 1024, 64 * 1024
-
-# While any of these is true, torch has to see the call.
-_MODE_TESTS = (
-    torch._C._is_torch_function_mode_enabled,
-    torch._C._len_torch_dispatch_stack,
-    torch._C._are_functorch_transforms_active,
-    torch._C._is_tracing,
-    torch._C._is_any_autocast_enabled,
-)
+HALVES = (torch.float16, torch.bfloat16)
 _DTYPES = (
     *("bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64"),
     *("float16", "bfloat16", "float32", "float64", "complex32", "complex64", "complex128"),
     *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
 )
-_settings = settings.current
+_settings, _probed_offsets = settings.current, cache(internals.probe)
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -76,18 +54,14 @@ def _check_writable(targets: Arrays, sources: Arrays) -> None:
             raise RuntimeError(f"out {i} cannot be written: it is expanded, or an inference tensor")
 
 
-@cache
-def _device() -> Any:
-    return import_module("halfcat.backends.torch.cuda")
-
-
 class TorchBackend(Backend):
-    name = title = "torch"
+    name, title, library = "torch", "torch", torch
     array_type, int32, int64 = torch.Tensor, torch.int32, torch.int64
     plain_types = (torch.Tensor, torch.nn.Parameter)
-    plain_joins = (torch.cat, torch.stack)
+    plain_joins = (internals.original("cat"), internals.original("stack"))
+    resizes_out = True
 
-    def glance(self, arrays: Arrays, work: int) -> int:
+    def precheck(self, arrays: Arrays, work: int) -> int:
         try:
             if arrays[0].is_cuda:
                 return ON_DEVICE
@@ -96,45 +70,43 @@ class TorchBackend(Backend):
                 return TINY
         except (AttributeError, RuntimeError, TypeError):  # not a tensor, or one without a size in bytes
             return UNSUPPORTED
-        if self.in_mode():
+        if self.defers_loading():
             return MODE_ACTIVE
         return OK if _is_plain(arrays[0]) else UNSUPPORTED
 
     def in_mode(self) -> bool:
-        return is_traced() or forward_ad._current_level >= 0 or any(map(call, _MODE_TESTS))
+        return is_traced() or internals.in_mode()
+
+    def defers_loading(self) -> bool:
+        return self.in_mode() and not internals.MODE_TESTS_FAILURE  # which the probe has to report
+
+    def has_values(self, x: Any) -> bool:
+        return not (is_traced() or internals.hides_values()) and type(x) in self.plain_types and not x.is_meta
 
     def tries_device(self) -> bool:
         return not _settings.delegate or bool(DEFAULT_JOINS or DEFAULT_CUTS)
 
-    def run_on_device(self, entry: str, *arguments: Any) -> Any:
-        if self.parameters is None:
-            if self.in_mode():
+    def run_on_device(self, name: str, mode: int, out: Any, args: tuple[Any, ...], wait: bool) -> Any:
+        if not self._is_linked:
+            if self.defers_loading():
                 return MODE_ACTIVE
-            self.link_once()
-        return UNAVAILABLE if self.parameters is None else _device().run(*self.parameters, entry, *arguments)
+            self.link()
+        route = import_module("halfcat.backends.torch.cuda")
+        return route.run(self.probe(), name, mode, out, args, wait=wait)
 
-    def link(self) -> tuple[Any, ...] | None:
+    def probe(self) -> tuple[Any, ...]:
+        return _probed_offsets()
+
+    def publish(self) -> None:
         from halfcat.jit import loader
 
-        found = internals.discover()
-        if found is None:
-            return None
+        self.probe()
         library = internals.library()
         for name, exported in internals.FUNCTIONS.items():
             loader.publish(f"halfcat_torch_{name}", library[exported])
-        objects = {
-            "Tensor": torch.Tensor,
-            "Parameter": torch.nn.Parameter,
-            "mode_tests": _MODE_TESTS,
-            "inference": torch.is_inference_mode_enabled,
-            "forward_ad": vars(forward_ad),
-            "forward_level": "_current_level",
-            "increment_version": torch.autograd.graph.increment_version,
-        }
-        for name, value in objects.items():
+        for name, value in internals.OBJECTS.items():
             loader.publish_object(f"halfcat_torch_{name}", value)
         control.share_torch_threads()
-        return (found,)
 
     def dtype_codes(self) -> dict[Any, int]:
         library, dtypes = internals.library(), {name: getattr(torch, name) for name in _DTYPES}
@@ -178,14 +150,48 @@ class TorchBackend(Backend):
             raise TypeError(f"dtype must be a torch.dtype for torch inputs, not {dtype!r}")
         return dtype
 
-    def is_resized(self, out: Any) -> bool:
-        return True
+    def is_half(self, dtype: Any) -> bool:
+        return dtype in HALVES
 
-    def join_itself(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> Any:
+    def half_result(self, operands: Arrays) -> Any:
+        """Tensors of rank 0 count only if all are."""
+        tensors = [x for x in operands if isinstance(x, torch.Tensor)]
+        inexact = [x for x in tensors if x.is_floating_point() or x.is_complex()]
+        dtypes = {x.dtype for x in inexact if x.ndim or x.is_complex()} or {x.dtype for x in inexact}
+        has_complex = any(type(value) is complex for value in operands)
+        return next(iter(dtypes)) if len(dtypes) == 1 and dtypes <= set(HALVES) and not has_complex else None
+
+    def array(self, value: Any, name: str) -> Any:
+        if not isinstance(value, torch.Tensor):
+            raise TypeError(
+                f"{name} is a {type(value).__name__}, but a torch tensor is needed: "
+                "arrays and tensors cannot be mixed"
+            )
+        return value
+
+    def operand(self, value: Any, name: str) -> Any:
+        return value.item() if isinstance(value, np.generic) else self.array(value, name)
+
+    def indices(self, value: Any, like: Any) -> Any:
+        if isinstance(value, int | list | tuple | range):
+            value = torch.tensor(value, device=like.device)
+        index = self.array(value, "index")
+        inexact = index.is_floating_point() or index.is_complex()
+        if (inexact or index.dtype in (torch.bool, torch.uint64)) and index.numel():
+            raise TypeError(f"index has dtype {index.dtype}, but integers that int64 holds are needed")
+        return index if index.dtype == torch.int64 else index.long()
+
+    def row_major(self, x: Any) -> Any:
+        return x.contiguous()
+
+    def is_row_major(self, x: Any) -> bool:
+        return x.is_contiguous()
+
+    def join(self, arrays: Arrays, dim: int, mode: int, dtype: Any, out: Any) -> Any:
         if dtype is not None:
             self.checked_dtype(dtype)
             if len({getattr(tensor, "dtype", None) for tensor in arrays}) == 1:  # one cast, not one an input
-                return self.join_itself(arrays, dim, mode, None, None).to(dtype)
+                return self.join(arrays, dim, mode, None, None).to(dtype)
             self.shapes(arrays)
             arrays = [tensor.to(dtype) for tensor in arrays]
         join: Any = self.plain_joins[mode]
@@ -193,14 +199,18 @@ class TorchBackend(Backend):
             return join(arrays, dim) if out is None else join(arrays, dim, out=out)
         except RuntimeError:
             _check_devices(arrays, out)
-            raise
+            if not torch.is_autocast_enabled("cpu"):
+                raise
+        # Autocast changes no join's result, but refuses the half type that is not its own.
+        with torch.autocast("cpu", enabled=False):
+            return self.join(arrays, dim, mode, None, out)
 
-    def cut_itself(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
+    def cut(self, whole: Any, axis: int, mode: int, extents: Shape) -> tuple[Any, ...]:
         views = whole.unbind(axis) if mode & STACK else whole.split_with_sizes(extents, axis)
         order = torch.contiguous_format if whole.layout is torch.strided else None
         return tuple([view.clone(memory_format=order) for view in views])
 
-    def fill_pieces(self, out: Arrays, whole: Any, axis: int, mode: int, extents: Shape) -> None:
+    def cut_into(self, out: Arrays, whole: Any, axis: int, mode: int, extents: Shape) -> None:
         _check_writable(out, [whole] * len(out))
         if mode & STACK:
             torch.unbind_copy(whole, axis, out=list(out))
@@ -212,7 +222,7 @@ class TorchBackend(Backend):
             return value if dtype is None else value.to(dtype)
         return torch.tensor(value, dtype=dtype, device="cpu")
 
-    def held(self, fill: Any, dtype: Any) -> Any:
+    def representable(self, fill: Any, dtype: Any) -> Any:
         """In plain Python, so that it works under any mode."""
         fill = fill.item() if hasattr(fill, "item") else fill
         if not isinstance(fill, int | float):
@@ -226,42 +236,36 @@ class TorchBackend(Backend):
         rounds = abs(fill) < limits.max * (1 + limits.eps / 4) or abs(fill) <= limits.max
         return float(max(min(fill, limits.max), limits.min)) if rounds else None
 
-    def pad_itself(self, array: Any, shape: Shape, box: tuple[slice, ...], fill: Any) -> Any:
+    def pad(self, array: Any, shape: Shape, box: Box, fill: Any) -> Any:
         padded = array.new_full(shape, fill)
         padded[box] = array
         return padded
-
-    def record_padding(self, result: Any, arrays: Arrays, boxes: list[tuple[slice, ...]]) -> Any:
-        return autograd.padded(result, arrays, boxes)
 
     def assign(self, targets: Arrays, sources: Arrays) -> None:
         _check_writable(targets, sources)
         for target, source in zip(targets, sources, strict=True):
             (target if target.shape == source.shape else target.resize_(source.shape)).copy_(source)
 
-    def is_worth_recording(self, arrays: Arrays, pieces: int) -> bool:
-        try:
-            nbytes = sum([tensor.nbytes for tensor in arrays])
-        except (AttributeError, RuntimeError):  # not a tensor, or one without a size in bytes
-            return False
-        return not _settings.delegate or nbytes >= RECORDED_BYTES + pieces * RECORDED_INPUT_BYTES
+    def update(self, out: Any, result: Any) -> None:
+        if out.device != result.device:
+            raise RuntimeError(f"out is on {out.device}, but the result is on {result.device}")
+        (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
 
-    def join_recorded(self, arrays: Arrays, dim: int, mode: int, dtype: Any) -> Any:
-        inputs = tuple(arrays)
-        if not self.is_worth_recording(inputs, len(inputs)):
-            return REQUIRES_GRAD
-        result = self.run("copy", inputs, dim, mode | DETACHED, dtype, None)
-        if not isinstance(result, torch.Tensor):
-            return result
-        return autograd.joined(result, inputs, dim, stacked=bool(mode & STACK))
+    def astype(self, x: Any, dtype: Any) -> Any:
+        return x.to(self.checked_dtype(dtype), copy=True)
 
-    def cut_recorded(self, whole: Any, axis: int, mode: int, extents: Shape) -> Any:
-        if not self.is_worth_recording([whole], 0):
-            return REQUIRES_GRAD
-        pieces = self.cut_on_kernels(whole, axis, mode | DETACHED, extents)
-        if type(pieces) is int:
-            return pieces
-        return autograd.cut(pieces, whole, lambda grads: self.join(grads, axis, mode, None, None))
+    def widen(self, value: Any) -> Any:
+        if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+            return value
+        return value.to(torch.float32 if value.is_mps else torch.float64)
+
+    def narrow(self, wide: Any, dtype: Any) -> Any:
+        """It is differentiable. torch's own cast would round to float32 first."""
+        if wide.dtype == torch.float64:
+            wide = ready_to_round(
+                torch, wide, wide.detach() if wide.requires_grad or self.in_mode() else wide
+            )
+        return wide.to(dtype)
 
 
 TORCH = TorchBackend()

@@ -11,13 +11,17 @@ import torch
 
 from halfcat import settings
 from halfcat.backends.torch import internals
-from halfcat.core.status import BLANK, CUT, DRY, ON_DEVICE, PAD, UNAVAILABLE, UNSUPPORTED
+from halfcat.backends.torch.offsets import Offsets
+from halfcat.core.modes import BLANK, DRY
+from halfcat.core.status import COMPILING, ON_DEVICE, UNAVAILABLE, UNSUPPORTED
 from halfcat.jit import loader
+from halfcat.jit.unit import Unit
 from halfcat.kernels.cuda import regimes
 from halfcat.kernels.cuda.encoding import Floors
 
 #: The oldest GPU that Triton supports.
 MIN_CAPABILITY = 80
+_SCHEDULE = Unit("halfcat.kernels.cuda.schedule", "schedule_unit")
 
 # Compiled code reads the chosen device's index, and calls back for its launcher, while `_lock` is held.
 _lock, _index, _floors = threading.RLock(), (ctypes.c_int64 * 1)(), Floors()
@@ -37,18 +41,22 @@ def _start() -> None:
     loader.publish("halfcat_cuda_floors", _floors)
     loader.publish("halfcat_torch_chosen_index", _index)
     loader.publish_object("halfcat_torch_launch", lambda encoded: _chosen[0].carry_out(encoded))
-    for name, address in loader.load("halfcat.kernels.cuda.schedule", "schedule_unit").items():
+    for name, address in loader.link(_SCHEDULE).items():
         loader.publish(f"halfcat_cuda_{name}", address)
 
 
 @cache
-def _builtins(found: internals.Offsets, device_type: str, padded: bool) -> dict[str, Callable[..., Any]]:
+def _unit(offsets: Offsets, device_type: str, padded: bool) -> Unit:
+    number = internals.library()[f"aoti_torch_device_type_{device_type}"]()
+    parameters = offsets, internals.on_device(offsets, device_type), number, padded
+    return Unit("halfcat.backends.torch.cuda_native", "device_unit", parameters)
+
+
+@cache
+def _builtin(unit: Unit, name: str) -> Callable[..., Any]:
     with loader.lock:
         _start()
-        number = internals.library()[f"aoti_torch_device_type_{device_type}"]()
-        parameters = found, internals.on_device(found, device_type), number, padded
-        unit = loader.load("halfcat.backends.torch.cuda_native", "device_unit", *parameters)
-    return {name: loader.builtin(name, address) for name, address in unit.items()}
+        return loader.builtin(name, loader.link(unit)[name])
 
 
 @cache
@@ -64,33 +72,28 @@ def launcher_of(device: torch.device) -> Any:
     return TorchLauncher(device, 10 * major + minor)
 
 
-def run(found: internals.Offsets, entry: str, *arguments: Any) -> Any:
-    """The result or status of one of the builtins, on the device of the whole or of the first piece.
+def run(offsets: Offsets, name: str, mode: int, out: Any, args: tuple[Any, ...], *, wait: bool) -> Any:
+    """The result or status of a builtin, on the device of a cut's input or of a join's first input.
 
     A dry run gives the regime, in words.
     """
-    mode = arguments[2]
-    if (
-        mode & BLANK
-    ):  # a result that is filled bit by bit saves memory only where pages are mapped on first use
-        return ON_DEVICE
-    first = arguments[0] if entry == "allocate_outputs" else arguments[4] if mode & CUT else arguments[0][0]
+    first = args[0] if name == "cut" else args[0][0]
     if type(first) not in (torch.Tensor, torch.nn.Parameter):  # a fake tensor's device need not exist
         return UNSUPPORTED
-    if (
-        entry == "allocate_outputs" and settings.current.delegate
-    ):  # make no pieces for a cut that no regime would take
+    if mode & BLANK:  # filling a result bit by bit saves memory only where pages are mapped on first use
+        return ON_DEVICE
+    if name == "cut" and settings.current.delegate:  # allocate nothing for a cut that no regime would take
         floors = regimes.DEFAULT_CUTS.values()
         if not floors or first.numel() * first.itemsize < min(floors):
             return ON_DEVICE
-    device = first.device
-    launcher = launcher_of(device)
+    launcher = launcher_of(first.device)
     if launcher is None:
         return UNAVAILABLE if first.is_cuda else UNSUPPORTED
-    builtin = _builtins(found, device.type, mode >= PAD)[
-        "allocate_outputs" if entry == "allocate_outputs" else "copy"
-    ]
+    unit = _unit(offsets, first.device.type, name == "pad")
+    if not loader.require([_SCHEDULE, unit], wait=wait):
+        return COMPILING
+    builtin = _builtin(unit, name)
     with _lock:
         _index[0], _chosen[0] = first.get_device(), launcher
-        result = builtin(*arguments)
+        result = builtin(mode, out, args)
     return list(regimes.REGIMES.values())[result[0]] if mode & DRY and type(result) is tuple else result

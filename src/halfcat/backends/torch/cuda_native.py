@@ -3,9 +3,9 @@
 from ctypes import c_int32
 from typing import Any
 
-from halfcat.backends.entries import Engine, entries
-from halfcat.backends.torch.internals import HANDLE_OFFSET, Offsets
-from halfcat.backends.torch.native import as_python, empty_strided, metadata_prefetcher, natives, shim
+from halfcat.backends.entries import Engine, copy_builtins, pad_builtins
+from halfcat.backends.torch.native import as_python, empty_strided, natives, shim
+from halfcat.backends.torch.offsets import HANDLE_OFFSET
 from halfcat.core.build import kind_of
 from halfcat.core.status import OK, ON_DEVICE, UNSUPPORTED, UNSUPPORTED_CAST
 from halfcat.core.table import FLOAT64, NUMBER_SHIFT, WIDTH_MASK, View
@@ -51,9 +51,10 @@ def execute(job: Job) -> int:
     return 1 if answer == 0 else 0
 
 
-def device_unit(cpu_offsets: Offsets, offsets: Offsets, device_type: int, padded: bool) -> list[Any]:
+def device_unit(cpu_offsets: list[int], offsets: list[int], device_type: int, padded: bool) -> list[Any]:
     """The builtins for the tensors that have the keys in ``offsets`` and the device index that is chosen."""
-    blocked, describe_any, arrange, _, finish = natives(offsets)
+    on_any_device = natives(*offsets)
+    describe_any = on_any_device.describe
 
     @compiled
     def describe(tensor: int, view: View, mode: int) -> int:
@@ -75,7 +76,6 @@ def device_unit(cpu_offsets: Offsets, offsets: Offsets, device_type: int, padded
         failed = empty_strided(rank, sizes, strides, dtype_code >> NUMBER_SHIFT, device_type, index, made)
         return 0 if failed else as_python(made[0])
 
-    engine = Engine(prepare, execute, report, nothing, nothing, natives(cpu_offsets)[1])
-    return entries(
-        "torch", (blocked, describe, arrange, create, finish), metadata_prefetcher(offsets), padded, engine
-    )
+    engine = Engine(prepare, execute, report, nothing, natives(*cpu_offsets).describe)
+    builtins = pad_builtins if padded else copy_builtins
+    return builtins(on_any_device._replace(describe=describe, create=create), engine)

@@ -1,4 +1,4 @@
-"""All that halfcat knows of torch's private memory layout, found and proved at first use.
+"""All that halfcat knows of torch's private functions and memory layout, found and proved at first use.
 
 Tensors are made through torch's stable C shim. The shim cannot say whether a tensor is lazily negated,
 conjugated or otherwise special, nor give a resizable storage memory of ours, and reading a tensor through
@@ -7,16 +7,18 @@ proved against the public accessors, torch does all the work.
 """
 
 import ctypes
-from typing import NamedTuple
+from collections.abc import Callable
+from operator import call
+from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-#: Where a Python tensor holds its ``at::Tensor``, whose address is the shim's handle.
-HANDLE_OFFSET = object.__basicsize__
+from halfcat.backends.torch.offsets import HANDLE_OFFSET, INLINE_RANK, Offsets
+from halfcat.errors import KernelsUnavailable
+
 # How many words of each struct are searched. Neither struct is shorter in any release.
 _TENSOR_WORDS, _STORAGE_WORDS = 24, 8
-
-INLINE_RANK = 5
 
 #: The functions that compiled code calls, under the names that it knows them by.
 FUNCTIONS = {
@@ -33,21 +35,50 @@ FUNCTIONS = {
 }
 
 
-class Offsets(NamedTuple):
-    """Positions count words. The key sets are those of plain CPU tensors."""
+# While any of these is true, torch has to see the call. Under all but the first, tensors may have no values.
+_MODE_TESTS = (
+    "_is_torch_function_mode_enabled",
+    "_len_torch_dispatch_stack",
+    "_are_functorch_transforms_active",
+    "_is_tracing",
+)
 
-    key_set: int  # in a TensorImpl
-    storage: int
-    rank: int  # the sizes follow, and then the strides; or, above INLINE_RANK, the address of both
-    offset: int
-    dtype: int  # in the word's first two bytes
-    data: int  # in a StorageImpl
-    deleter: int
-    context: int
-    nbytes: int
-    normal_keys: int
-    inference_keys: int
-    cuda_key: int  # the bit that CUDA tensors have and CPU tensors lack
+
+def _find_mode_tests() -> tuple[tuple[Callable[[], Any], ...], Exception | None]:
+    """The tests; or, if one fails, stand-ins that send every call to torch, and the cause."""
+    try:
+        tests = tuple(getattr(torch._C, name) for name in _MODE_TESTS)
+        for answer in (*map(call, tests), forward_ad._current_level):
+            int(answer)
+    except Exception as error:
+        return (lambda: True,) * 2, error
+    return tests, None
+
+
+MODE_TESTS, MODE_TESTS_FAILURE = _find_mode_tests()
+#: The Python objects that compiled code uses, under the names that it knows them by.
+OBJECTS = {
+    "Tensor": torch.Tensor,
+    "Parameter": torch.nn.Parameter,
+    "mode_tests": MODE_TESTS,
+    "inference": torch.is_inference_mode_enabled,
+    "forward_ad": vars(forward_ad),
+    "forward_level": "_current_level",
+    "increment_version": torch.autograd.graph.increment_version,
+}
+
+
+def in_mode() -> bool:
+    return any(map(call, MODE_TESTS)) or forward_ad._current_level >= 0
+
+
+def hides_values() -> bool:
+    return any(map(call, MODE_TESTS[1:]))
+
+
+def original(name: str) -> Any:
+    """A function of torch's own, even if the program has assigned one of halfcat's to its name."""
+    return getattr(getattr(torch._C, "_VariableFunctions", torch), name)
 
 
 def library() -> ctypes.CDLL:
@@ -112,27 +143,32 @@ def _holds_high_rank(offsets: Offsets, tensor: torch.Tensor) -> bool:
     return address == sizes.value and _words(address, 2 * rank) == [*tensor.shape, *tensor.stride()]
 
 
-def discover() -> Offsets | None:
-    """The layout, if two different tensors agree on it and a negated view is told from a plain one.
+def _prove() -> Offsets:
+    """The offsets, if two different tensors agree on them and a negated view is told from a plain one."""
+    for name in FUNCTIONS.values():
+        getattr(library(), name)
 
-    No torch mode may be active.
-    """
-    try:
-        for name in FUNCTIONS.values():
-            getattr(library(), name)
-        with torch.inference_mode():
-            inference = torch.empty(1)
-        with torch.inference_mode(False):
-            first = torch.empty(1237, dtype=torch.int8).as_strided((7, 9, 11), (101, 13, 1), 77)
-            second = torch.empty(3505, dtype=torch.float16).as_strided(
-                (7, 2, 9, 3, 6), (1, 8, 17, 0, 400), 91
-            )
-            high = torch.empty(*range(1, INLINE_RANK + 2))
-            negated = torch.zeros(1, dtype=torch.complex64).conj().imag
-        offsets = _search(first, inference)
-        seen = _words(negated._cdata, _TENSOR_WORDS)[offsets.key_set]
-        proved = offsets == _search(second, inference) and seen == _keys(negated) != offsets.normal_keys
-        proved = proved and _holds_high_rank(offsets, high)
-    except (AttributeError, IndexError, OSError, ValueError):
-        return None
-    return offsets if proved else None
+    def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype, device="cpu")  # the default type may be a CUDA one
+
+    with torch.inference_mode():
+        inference = empty(1)
+    with torch.inference_mode(False):
+        first = empty(1237, dtype=torch.int8).as_strided((7, 9, 11), (101, 13, 1), 77)
+        second = empty(3505, dtype=torch.float16).as_strided((7, 2, 9, 3, 6), (1, 8, 17, 0, 400), 91)
+        high, negated = empty(*range(1, INLINE_RANK + 2)), empty(1, dtype=torch.complex64).conj().imag
+    offsets = _search(first, inference)
+    seen = _words(negated._cdata, _TENSOR_WORDS)[offsets.key_set]
+    agreed = offsets == _search(second, inference) and seen == _keys(negated) != offsets.normal_keys
+    if not (agreed and offsets.cuda_key and _holds_high_rank(offsets, high)):
+        raise ValueError("a tensor's fields are not where halfcat expects them")
+    torch.autograd.graph.increment_version((first,))
+    return offsets
+
+
+def probe() -> Offsets:
+    """No torch mode may be active."""
+    with KernelsUnavailable.instead_of_errors(f"torch {torch.__version__} failed halfcat's probe"):
+        if MODE_TESTS_FAILURE:
+            raise MODE_TESTS_FAILURE
+        return _prove()

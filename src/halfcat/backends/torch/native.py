@@ -3,11 +3,10 @@
 from typing import Any
 
 from halfcat.backends.dtypes import NUMBERS, DtypeTable
-from halfcat.backends.entries import entries
-from halfcat.backends.torch.internals import HANDLE_OFFSET, INLINE_RANK, Offsets
+from halfcat.backends.natives import Natives
+from halfcat.backends.torch.offsets import HANDLE_OFFSET, INLINE_RANK, Offsets
+from halfcat.core.modes import CUT, DETACHED
 from halfcat.core.status import (
-    CUT,
-    DETACHED,
     FAILED,
     MODE_ACTIVE,
     OK,
@@ -48,7 +47,7 @@ mutable_data = shim("mutable_data")
 empty_strided, reinterpret, delete = shim("empty_strided"), shim("reinterpret"), shim("delete")
 grad_enabled, requires_grad, wrap = shim("grad_enabled", 8), shim("requires_grad", 8), shim("wrap", 64)
 take, deleter = extern("halfcat_take"), symbol("halfcat_give")
-the_dtypes = symbol("halfcat_torch_elements", DtypeTable)
+the_dtypes = symbol("halfcat_torch_dtypes", DtypeTable)
 tensor_type, parameter_type = symbol("halfcat_torch_Tensor"), symbol("halfcat_torch_Parameter")
 mode_tests, in_inference_mode = symbol("halfcat_torch_mode_tests", PyTuple), symbol("halfcat_torch_inference")
 forward_ad, forward_level = symbol("halfcat_torch_forward_ad"), symbol("halfcat_torch_forward_level")
@@ -122,11 +121,9 @@ def as_python(handle: int) -> int:
     return tensor
 
 
-def natives(offsets: Offsets) -> tuple[Any, ...]:
-    """The five functions that ``entries`` asks of a backend."""
-    key_set, storage_at, rank_at, offset_at, dtype_at, data_at, deleter_at, context_at, nbytes_at = offsets[
-        :9
-    ]
+def natives(*found: int) -> Natives:
+    offsets = Offsets(*found)
+    key_set, storage_at, rank_at, offset_at, dtype_at, data_at, deleter_at, context_at, nbytes_at = found[:9]
     normal_keys, inference_keys, cuda_key = offsets.normal_keys, offsets.inference_keys, offsets.cuda_key
 
     @compiled
@@ -189,12 +186,6 @@ def natives(offsets: Offsets) -> tuple[Any, ...]:
             failed = empty_strided(rank, sizes, strides, dtype, CPU, NO_INDEX, made) != 0
         return 0 if failed else as_python(made[0])
 
-    return blocked, describe, arrange, create, finish
-
-
-def metadata_prefetcher(offsets: Offsets) -> Any:
-    storage_at = offsets.storage
-
     @compiled
     def prefetch_metadata(near: int, far: int) -> None:
         if as_object(far).type == tensor_type():
@@ -205,8 +196,4 @@ def metadata_prefetcher(offsets: Offsets) -> Any:
             prefetch(storage + 16)
             prefetch(storage + 64)
 
-    return prefetch_metadata
-
-
-def torch_unit(offsets: Offsets, padded: bool) -> list[Any]:
-    return entries("torch", natives(offsets), metadata_prefetcher(offsets), padded)
+    return Natives("torch", blocked, describe, arrange, create, finish, prefetch_metadata)

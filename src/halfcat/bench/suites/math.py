@@ -11,7 +11,6 @@ import numpy as np
 import halfcat as hc
 from halfcat.bench.inputs import BACKENDS, dtype_in, in_backend, same_bits, torch
 from halfcat.bench.measure import WORST_CASE, Call, Case, Contest, Settings, Target
-from halfcat.math.on_numpy import NUMPY_NAMES
 
 TARGETS = (
     Target("NumPy inputs against NumPy", 20, lambda row: row.backend == "numpy"),
@@ -50,6 +49,18 @@ _WORK: dict[str, tuple[Any, ...]] = {
     "nonzero": ("nonzero", "positive"),
 }
 _IN_BFLOAT16 = ("add", "mul by 0.1", "sum", "dot", "index_add")
+
+NUMPY_NAMES = {
+    **{"sub": "subtract", "mul": "multiply", "div": "divide", "clamp": "clip", "nonzero": "argwhere"},
+    **{
+        "eq": "equal",
+        "ne": "not_equal",
+        "lt": "less",
+        "le": "less_equal",
+        "gt": "greater",
+        "ge": "greater_equal",
+    },
+}
 
 
 def _operands(rng: np.random.Generator, rows: int, cols: int, dtype: str) -> dict[str, Any]:

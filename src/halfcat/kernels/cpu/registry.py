@@ -1,11 +1,26 @@
-"""Loads the CPU's copy engine, and each copy kernel when a call first needs it."""
+"""Links the CPU's copy engine, and each copy kernel when a call first needs it."""
 
-from typing import Any
-
+from halfcat.jit.unit import Unit
 from halfcat.kernels.cpu import state
 from halfcat.runtime import control
 
 kernels = state.Kernels()
+
+
+def kernel_unit(key: int) -> Unit:
+    family = key & state.FAMILY_MASK
+    first, second, third, fourth = (key // place % 256 for place in state.PARAMETERS)
+    module, function, parameters = {
+        state.RUNS: ("runs", "runs_unit", ()),
+        state.LINE: ("lines", "line_unit", (first, second - state.STEP_BIAS)),
+        state.CONVERT: ("lines", "convert_unit", (first, second, third)),
+    }.get(family, ("transposes", "transpose_unit", (family, first, second, third, fourth)))
+    return Unit(f"halfcat.kernels.cpu.copy.{module}", function, parameters)
+
+
+_EXECUTE = Unit("halfcat.kernels.cpu.execute", "execute_unit")
+#: What ``start`` links.
+UNITS = (*control.UNITS, _EXECUTE, kernel_unit(state.RUNS))
 
 
 def start() -> None:
@@ -15,31 +30,15 @@ def start() -> None:
         if not kernels.count:
             control.start()
             loader.publish("halfcat_kernels", kernels)
-            functions = loader.load("halfcat.kernels.cpu.execute", "execute_unit")
-            loader.publish("halfcat_prepare", functions["prepare"])
-            kernels.copy_tile = functions["copy_tile"]
-            load_kernel(state.RUNS)
+            kernels.copy_tile = loader.link_shared(_EXECUTE)["copy_tile"]
+            link_kernel(state.RUNS)
 
 
-def _unit_of(key: int) -> tuple[Any, ...]:
-    """The module of a kernel, its unit and the unit's parameters."""
-    family = key & state.FAMILY_MASK
-    first, second, third, fourth = (key // place % 256 for place in state.PARAMETERS)
-    if family == state.RUNS:
-        return "runs", "runs_unit"
-    if family == state.LINE:
-        return ("lines", "line_unit", first, second - state.STEP_BIAS)
-    if family == state.CONVERT:
-        return ("lines", "convert_unit", first, second, third)
-    return ("transposes", "transpose_unit", family, first, second, third, fourth)
-
-
-def load_kernel(key: int) -> None:
+def link_kernel(key: int) -> None:
     from halfcat.jit import loader
 
     with loader.lock:
         if key not in kernels.keys[: kernels.count]:
-            module, *unit = _unit_of(key)
-            (address,) = loader.load(f"halfcat.kernels.cpu.copy.{module}", *unit).values()
+            (address,) = loader.link(kernel_unit(key)).values()
             kernels.keys[kernels.count], kernels.addresses[kernels.count] = key, address
             kernels.count, kernels.spared = kernels.count + 1, 0

@@ -1,28 +1,20 @@
 """Compiled: what every math builtin does with its arguments and its result.
 
-A builtin is called as ``builtin(backend, operation, out, arguments)``, where ``backend`` is the address of a
-``BackendCalls``. It returns the result or a status, and has written nothing if it returns a status.
+A builtin is called as ``builtin(operation, out, arguments)``, where ``operation`` is the address of an
+``OperationInfo``. Its ``self`` is the address of a ``BackendCalls``. It returns the result, or a status
+and then has written nothing.
 """
 
 from ctypes import POINTER, Structure, c_int64
-from importlib import import_module
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils
 
 from halfcat.core.build import kind_of, new_axes, wrap_axis
+from halfcat.core.modes import CUT
 from halfcat.core.shapes import NO_AXIS
-from halfcat.core.status import (
-    CUT,
-    EMPTY,
-    FAILED,
-    NO_MEMORY,
-    OK,
-    UNSUPPORTED,
-    UNSUPPORTED_DTYPE,
-    UNSUPPORTED_OUT,
-)
+from halfcat.core.status import EMPTY, FAILED, NO_MEMORY, OK, UNSUPPORTED, UNSUPPORTED_DTYPE, UNSUPPORTED_OUT
 from halfcat.core.table import (
     BFLOAT16,
     FLOAT16,
@@ -32,7 +24,7 @@ from halfcat.core.table import (
     words,
 )
 from halfcat.jit.compiler import compiled
-from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive, words_at
+from halfcat.jit.structs import WORD, address_of, on_stack, primitive, words_at
 from halfcat.jit.system import (
     as_object,
     as_tuple,
@@ -50,16 +42,15 @@ from halfcat.jit.system import (
     symbol,
     unbox,
 )
-from halfcat.kernels.math import state
 from halfcat.kernels.math.iterator import OPERANDS, TARGET, TensorIterator, append
-from halfcat.kernels.math.state import HALF_KINDS, VARIANTS, BackendCalls, Kernel
+from halfcat.kernels.math.state import HALF_KINDS, BackendCalls, Kernel, OperationInfo
 from halfcat.kernels.simd.lanes import DOUBLE, number, rounded, to_doubles
 from halfcat.kernels.simd.vectors import integers
 from halfcat.runtime.pool import pooled_bytes
 
 #: No array has this many elements, but a broadcast can claim to. Costs and bytes below it cannot overflow.
 MAX_ELEMENTS = 1 << 54
-#: The element code of a view that stands for a Python number.
+#: The dtype code of a view that stands for a Python number.
 NUMBER = 0
 INFINITY = 0x7FF << 52  # as float64 bits
 
@@ -67,7 +58,9 @@ INFINITY = 0x7FF << 52  # as float64 bits
 class Call(Structure):
     _fields_ = (
         ("backend", POINTER(BackendCalls)),
-        *words("operation", "out", "result"),  # `out` is 0 if none was given
+        ("operation", POINTER(OperationInfo)),
+        *words("flags"),  # the operation's
+        *words("out", "result"),  # `out` is 0 if none was given
         *words("dtype_code", "kind"),  # of the half inputs
         ("kernel", POINTER(Kernel)),
         ("views", View * OPERANDS),
@@ -77,9 +70,7 @@ class Call(Structure):
     )
 
 
-the_kernels = symbol("halfcat_math_kernels", Kernel)
-is_in = compiled(state.is_in)
-new_call, as_view = on_stack(Call), pointer_to(View)
+new_call = on_stack(Call)
 float_type, bool_type, true = symbol("PyFloat_Type"), symbol("PyBool_Type"), symbol("_Py_TrueStruct")
 error_is_set, item_of = extern("PyErr_Occurred"), extern("PyObject_GetItem")
 
@@ -182,10 +173,10 @@ def step_of(view: View, d: int) -> int:
 
 
 @compiled
-def need(job: Call, operation: int, variant: int) -> int:
+def need(job: Call, variant: int) -> int:
     """Choose the call's kernel. The status names its slot if it has yet to be loaded."""
-    slot = (operation * VARIANTS + variant) * HALF_KINDS + job.kind - FLOAT16
-    job.kernel = address_of(the_kernels()[slot])
+    slot = variant * HALF_KINDS + job.kind - FLOAT16
+    job.kernel = address_of(job.operation.kernels[slot])
     return OK if job.kernel.main else ~slot
 
 
@@ -280,17 +271,17 @@ def as_builtin(work: Any) -> Any:
     """The builtin for ``work(job, arguments, count)``, which sets ``job.result`` and returns a status."""
 
     @compiled
-    def builtin(module: int, arguments: int, count: int) -> int:
+    def builtin(backend: int, arguments: int, count: int) -> int:
         args, job = words_at(arguments), new_call()
         job.backend, job.operation, job.out = (
+            unbox(backend),
             unbox(args[0]),
-            unbox(args[1]),
-            args[2] if args[2] != none() else 0,
+            args[1] if args[1] != none() else 0,
         )
-        job.result = job.dtype_code = 0
+        job.flags, job.result, job.dtype_code = job.operation.flags, 0, 0
         status = call(job.backend.blocked)
         if status == OK:
-            status = work(job, as_tuple(args[3]).items, as_tuple(args[3]).size)
+            status = work(job, as_tuple(args[2]).items, as_tuple(args[2]).size)
         if status == OK and job.out and call(job.backend.finish, job.out, 0):
             status = FAILED
         if status != OK:
@@ -307,27 +298,3 @@ def as_builtin(work: Any) -> Any:
         return scalar
 
     return builtin
-
-
-def backend_unit(name: str, *parameters: Any) -> list[Any]:
-    """A backend's functions, behind the C calling convention."""
-    natives = import_module(f"halfcat.backends.{name}.native").natives(*parameters)
-    its_blocked, its_describe, _, its_create, its_finish = natives
-
-    @compiled
-    def blocked() -> int:
-        return its_blocked()
-
-    @compiled
-    def describe(value: int, view: int, mode: int) -> int:
-        return its_describe(value, as_view(view), mode)
-
-    @compiled
-    def create(dtype_code: int, rank: int, sizes: int, strides: int, pooled: int) -> int:
-        return its_create(dtype_code, rank, words_at(sizes), words_at(strides), pooled)
-
-    @compiled
-    def finish(written: int, flags: int) -> int:
-        return its_finish(written, flags)
-
-    return [blocked, describe, create, finish]

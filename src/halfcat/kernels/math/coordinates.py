@@ -45,7 +45,7 @@ class Scan(Structure):
     _fields_ = (("groups", POINTER(Groups)), *words("positions"), ("status", Atomic))
 
 
-new_scan, as_scan, the_task = on_stack(Scan), pointer_to(Scan), symbol("halfcat_math_scan_task")
+new_scan, as_scan, the_task = on_stack(Scan), pointer_to(Scan), symbol("halfcat_scan_task")
 bucket_of = primitive(lambda builder, key, shift: builder.lshr(builder.mul(key, WORD(SCATTERING)), shift))
 
 
@@ -145,7 +145,7 @@ def match(job: Call, args: Any) -> int:
 
 @compiled
 def coordinates(job: Call, args: Any, count: int) -> int:
-    if job.operation == MATCH:
+    if job.flags == MATCH:
         return match(job, args)
     indices, groups, scan = new_view(), new_groups(), new_scan()
     status = read_indices(job, indices, args[1])
@@ -155,15 +155,15 @@ def coordinates(job: Call, args: Any, count: int) -> int:
     given = groups.lists[1]
     given.address, given.count = indices.address, indices.sizes[1]
     given.axis_step, given.entry_step = step_of(indices, 0), 8
-    if not read_shape(groups, as_tuple(args[0])) or (job.operation == GROUP and not pack(groups)):
+    if not read_shape(groups, as_tuple(args[0])) or (job.flags == GROUP and not pack(groups)):
         return UNSUPPORTED
-    if job.operation == GROUP:
+    if job.flags == GROUP:
         status = group(groups, 0)
         status = status if status else write_places(job, groups)
         release(groups)
         return status
     scan.groups, scan.positions, scan.status[0] = address_of(groups), 0, OK
-    if job.operation == CHECK:
+    if job.flags == CHECK:
         incref(args[1])
         job.result = args[1]
     else:

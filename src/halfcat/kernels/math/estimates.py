@@ -9,7 +9,7 @@ from llvmlite import ir
 from halfcat.core.table import FLOAT16
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
-from halfcat.kernels.math.state import ADD, ADD_SCALED, DIV, MUL, SUB
+from halfcat.kernels.math.state import PRODUCT, SCALED
 from halfcat.kernels.simd.halves import FLOAT16_NORMAL, Bits, bits_of
 from halfcat.kernels.simd.lanes import SIGN, number, whole_spans
 from halfcat.kernels.simd.vectors import (
@@ -23,6 +23,7 @@ from halfcat.kernels.simd.vectors import (
     splat,
 )
 
+FORMULAS = ("add", "sub", "mul", "div")
 #: An estimate is off by fewer than this many of its last places.
 ULPS = 4
 #: A number is split into two float32 values if its exponent is at most this far from 0.
@@ -32,16 +33,16 @@ SHORTCUT_EXPONENT = 30
 
 
 def with_number(
-    builder: ir.IRBuilder, operation: int, x: ir.Value, number: ir.Value, *, first: bool
+    builder: ir.IRBuilder, formula: str, x: ir.Value, number: ir.Value, *, first: bool
 ) -> tuple[ir.Value, ir.Value]:
-    """One of the four operations, where the number comes ``first`` or second.
+    """One of FORMULAS, where the number comes ``first`` or second.
 
     Also returns whether the number is too large or too small for float32 to give an estimate.
     """
     high = builder.fptrunc(number, floats(LANES))
-    combine = {ADD: builder.fadd, SUB: builder.fsub, MUL: builder.fmul, DIV: builder.fdiv}[operation]
+    combine = getattr(builder, f"f{formula}")
     result = combine(high, x) if first else combine(x, high)
-    if operation in (ADD, SUB):  # after a cancellation, the number's lower digits count
+    if formula in ("add", "sub"):  # after a cancellation, the number's lower digits count
         low = builder.fptrunc(builder.fsub(number, builder.fpext(high, number.type)), high.type)
         result = builder.fadd(result, low) if first else combine(result, low)
     exponent = (bits_of(builder, high) >> 23 & 0xFF) - (127 - SPLIT_EXPONENT)
@@ -110,7 +111,7 @@ def _ties_are_true(builder: ir.IRBuilder, bits: ir.Value, digits: ir.Value) -> i
 
 
 @compiled
-def has_shortcut(operation: int, bits: int, kind: int) -> bool:
+def has_shortcut(flags: int, bits: int, kind: int) -> bool:
     """Whether float32 alone gives the float64 result's rounding, for the number with these bits.
 
     Most factors qualify, 0.9 among them, a tenth of whose products are ties. ``alpha`` does if it is a power
@@ -118,6 +119,6 @@ def has_shortcut(operation: int, bits: int, kind: int) -> bool:
     """
     if abs((bits >> 52 & 0x7FF) - 1023) > SHORTCUT_EXPONENT:
         return False
-    if operation == ADD_SCALED:
+    if flags & SCALED:
         return bits << 12 == 0
-    return operation == MUL and _ties_are_true(bits, 10 if kind == FLOAT16 else 7) != 0
+    return flags & PRODUCT != 0 and _ties_are_true(bits, 10 if kind == FLOAT16 else 7) != 0

@@ -107,22 +107,22 @@ def compare(relation: str, builder: ir.IRBuilder, kind: int, a: ir.Value, b: ir.
     return builder.zext(holds, integers(1, a.type.count))
 
 
-_RELATIONS = {state.EQ: "==", state.NE: "!=", state.LT: "<", state.LE: "<=", state.GT: ">", state.GE: ">="}
+_RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 #: These take and give floats.
-ARITHMETIC: dict[int, Any] = {
-    state.ADD: ir.IRBuilder.fadd,
-    state.SUB: ir.IRBuilder.fsub,
-    state.MUL: ir.IRBuilder.fmul,
-    state.DIV: ir.IRBuilder.fdiv,
-    state.FMOD: fmod,
-    state.REMAINDER: remainder,
-    state.ADD_SCALED: lambda builder, a, b, alpha: builder.fadd(a, builder.fmul(b, alpha)),
+ARITHMETIC: dict[str, Any] = {
+    "add": ir.IRBuilder.fadd,
+    "sub": ir.IRBuilder.fsub,
+    "mul": ir.IRBuilder.fmul,
+    "div": ir.IRBuilder.fdiv,
+    "fmod": fmod,
+    "remainder": remainder,
+    "add_scaled": lambda builder, a, b, alpha: builder.fadd(a, builder.fmul(b, alpha)),
 }
 #: These take the kind and the halves' bits, and give what is stored.
-SELECTIONS: dict[int, Any] = {
-    state.COPY: lambda builder, kind, x: x,
-    state.CLAMP: clamp,
-    **{operation: partial(compare, relation) for operation, relation in _RELATIONS.items()},
+SELECTIONS: dict[str, Any] = {
+    "copy": lambda builder, kind, x: x,
+    "clamp": clamp,
+    **{formula: partial(compare, relation) for formula, relation in _RELATIONS.items()},
 }
 
 
@@ -133,27 +133,27 @@ def _vectors_of(builder: ir.IRBuilder, row: ir.Value, step: ir.Value) -> ir.Valu
     return builder.select(builder.icmp_signed("==", step, WORD(0)), builder.ptrtoint(copies, WORD), row)
 
 
-def formula_unit(operation: int, variant: int, kind: int) -> list[Any]:
+def formula_unit(formula: str, arity: int, scaled: bool, variant: int, kind: int) -> list[Any]:
     """A kernel for blocks whose target rows are contiguous and whose inputs have a column step of 2 or 0.
 
-    The input that ``variant`` names as a float64 number is the block's ``scalar``.
+    The input that ``variant`` names as a float64 number is the block's ``scalar``. A ``scaled`` formula gets
+    the block's ``alpha`` after its ``arity`` inputs.
     """
-    arity = {state.COPY: 1, state.CLAMP: 3}.get(operation, 2)
-    scaled, (shortcut, wide_input) = operation == state.ADD_SCALED, divmod(variant, state.SHORTCUT)
+    shortcut, wide_input = divmod(variant, state.SHORTCUT)
 
     def evaluate(builder: ir.IRBuilder, raws: list[ir.Value], scalar: ir.Value, alpha: ir.Value) -> ir.Value:
         def computed() -> ir.Value:
             values = [(to_doubles if wide_input or scaled else widen)(builder, raw, kind) for raw in raws]
             if wide_input:
                 values[wide_input - 1] = scalar
-            return rounded(builder, ARITHMETIC[operation](builder, *values, *[alpha] * scaled), kind)
+            return rounded(builder, ARITHMETIC[formula](builder, *values, *[alpha] * scaled), kind)
 
-        if operation in SELECTIONS:
-            return SELECTIONS[operation](builder, kind, *raws)
+        if formula in SELECTIONS:
+            return SELECTIONS[formula](builder, kind, *raws)
         if scaled and shortcut:
             a, b = (widen(builder, raw, kind) for raw in raws)
             return rounded(builder, lanewise(builder, "fma", b, builder.fptrunc(alpha, b.type), a), kind)
-        if not wide_input or operation > state.DIV:
+        if not wide_input or formula not in estimates.FORMULAS:
             return computed()
         x = widen(builder, raws[2 - wide_input], kind)
         if shortcut:
@@ -162,7 +162,7 @@ def formula_unit(operation: int, variant: int, kind: int) -> list[Any]:
                 ir.IntType(1)(0) if kind == FLOAT16 else estimates.has_tiny(builder, raws[2 - wide_input])
             )
         else:
-            estimate, doubtful = estimates.with_number(builder, operation, x, scalar, first=wide_input == 1)
+            estimate, doubtful = estimates.with_number(builder, formula, x, scalar, first=wide_input == 1)
             doubtful = builder.or_(doubtful, estimates.near_tie(builder, estimate, kind))
         result = Variable(builder, rounded(builder, estimate, kind))
         with builder.if_then(doubtful, likely=False):
@@ -181,7 +181,7 @@ def formula_unit(operation: int, variant: int, kind: int) -> list[Any]:
             return span.load_at(address)
 
         def put(span: Span, value: ir.Value) -> None:
-            if operation in _RELATIONS:
+            if formula in _RELATIONS:
                 span.store(target, value)
             else:
                 stream_if(span, builder.trunc(stream, ir.IntType(1)), target, value)

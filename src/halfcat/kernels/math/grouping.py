@@ -47,7 +47,7 @@ class Groups(Structure):
 
 
 new_groups, as_groups, new_counters = on_stack(Groups), pointer_to(Groups), on_stack(c_int64, 1 << DIGIT_BITS)
-the_sort = symbol("halfcat_math_sort_list")
+the_sort = symbol("halfcat_sort_list")
 
 
 @primitive

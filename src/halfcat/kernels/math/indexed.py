@@ -6,17 +6,17 @@ the index instead. An operation on slices is one on elements whose index is broa
 
 from typing import Any
 
-from halfcat.core.build import new_axes
+from halfcat.core.build import first_difference, first_excess, new_axes
 from halfcat.core.shapes import NO_AXIS
 from halfcat.core.status import FAILED, NO_MEMORY, OK, OVERLAP, SHAPE_MISMATCH, UNSUPPORTED
 from halfcat.jit.compiler import compiled
 from halfcat.jit.system import ceil_div, imax, imin, no_memory, udiv
 from halfcat.kernels.math.call import (
     MAX_ELEMENTS,
+    NUMBER,
     Call,
     as_builtin,
     bind,
-    is_in,
     is_number,
     is_out,
     make_target,
@@ -52,16 +52,17 @@ from halfcat.kernels.math.scatter_add import SWEEP
 from halfcat.kernels.math.scatter_add_few import MOST_PLACES
 from halfcat.kernels.math.segments import ONE, sum_segments
 from halfcat.kernels.math.state import (
-    ADDING,
-    COPY,
-    FILLING,
-    GATHER,
-    GATHERING,
-    INDEX_ADD,
-    INDEX_FILL,
+    ACCUMULATES,
+    COPY_INPUT,
+    DENSE_TOTALS,
+    FEW_ENTRIES,
+    GATHERS,
+    MOVE,
     ON_SLICES,
-    SCATTER_ADD,
-    WRAPPING,
+    SORTED_COLUMN,
+    SORTED_ROWS,
+    TAKES_NUMBER,
+    WRAPS,
 )
 from halfcat.kernels.simd.vectors import LANES
 
@@ -79,8 +80,7 @@ STRIPS = 4
 
 @compiled
 def read_source(job: Call, args: Any, count: int) -> int:
-    operation = job.operation
-    if is_number(args[3]) and is_in(operation, FILLING):
+    if is_number(args[3]) and job.flags & TAKES_NUMBER:
         return read_number(job, SOURCE, args[3])
     job.numbers[0] = ONE
     status = OK if count < 5 else read_number(job, 0, args[4]) if is_number(args[4]) else UNSUPPORTED
@@ -88,38 +88,46 @@ def read_source(job: Call, args: Any, count: int) -> int:
 
 
 @compiled
+def fills_slices(job: Call) -> bool:
+    return job.flags & (ON_SLICES | TAKES_NUMBER) == ON_SLICES | TAKES_NUMBER
+
+
+@compiled
 def moved_shape(job: Call, axis: int, sizes: Any) -> bool:
     """Find the shape of what moves, and say whether the arguments fit it."""
-    x, index, source, operation = job.views[BASE], job.views[INDEX], job.views[SOURCE], job.operation
-    slices, elements = is_in(operation, ON_SLICES), 1.0
-    has_rows = not is_in(operation, GATHERING) and operation != INDEX_FILL and source.dtype_code != 0
-    if index.rank != (1 if slices else x.rank) or (has_rows and source.rank != x.rank):
+    x, index, source, elements = job.views[BASE], job.views[INDEX], job.views[SOURCE], 1.0
+    slices = job.flags & ON_SLICES
+    if index.rank != (1 if slices else x.rank):
         return False
     for d in range(x.rank):
         sizes[d] = index.sizes[d] if not slices else index.sizes[0] if d == axis else x.sizes[d]
         elements *= sizes[d]
-        if d != axis and sizes[d] > x.sizes[d]:
-            return False
-        if has_rows and (sizes[d] != source.sizes[d] if slices else sizes[d] > source.sizes[d]):
-            return False
-    return elements < MAX_ELEMENTS and (operation != INDEX_FILL or source.rank == 0)
+    if elements >= MAX_ELEMENTS or first_excess(sizes, x.sizes, x.rank, axis) != NO_AXIS:
+        return False
+    if job.flags & GATHERS or source.dtype_code == NUMBER:
+        return True
+    if fills_slices(job) or source.rank != x.rank:
+        return fills_slices(job) and source.rank == 0
+    if slices:
+        return first_difference(sizes, source.sizes, x.rank, NO_AXIS) == NO_AXIS
+    return first_excess(sizes, source.sizes, x.rank, NO_AXIS) == NO_AXIS
 
 
 @compiled
 def lay_out(job: Call, iterator: TensorIterator, axis: int, sizes: Any) -> None:
-    x, index, operation = job.views[BASE], job.views[INDEX], job.operation
+    x, index = job.views[BASE], job.views[INDEX]
     open_iterator(iterator, x.rank, sizes)
-    along, slot = iterator.axes[x.rank - 1 - axis], SOURCE if is_in(operation, GATHERING) else TARGET
+    along, slot = iterator.axes[x.rank - 1 - axis], SOURCE if job.flags & GATHERS else TARGET
     bind(iterator, TARGET, job.views[TARGET])
-    bind(iterator, SOURCE, job.views[BASE if is_in(operation, GATHERING) else SOURCE])
+    bind(iterator, SOURCE, job.views[BASE if job.flags & GATHERS else SOURCE])
     bind(iterator, INDEX, index)
-    if is_in(operation, ON_SLICES):
+    if job.flags & ON_SLICES:
         iterator.axes[0].steps[INDEX] = 0
         along.steps[INDEX] = step_of(index, 0)
     iterator.origin.operands[slot].jump, along.steps[slot] = along.steps[slot], 0
     iterator.origin.extent, iterator.origin.alpha = x.sizes[axis], job.numbers[0]
-    iterator.origin.wrap = x.sizes[axis] if is_in(operation, WRAPPING) else 0
-    simplify(iterator, TARGET if is_in(operation, ON_SLICES) else INDEX)
+    iterator.origin.wrap = x.sizes[axis] if job.flags & WRAPS else 0
+    simplify(iterator, TARGET if job.flags & ON_SLICES else INDEX)
 
 
 @compiled
@@ -190,7 +198,7 @@ def start_from_input(job: Call, iterator: TensorIterator, copy: int, check: int)
     """Before a scatter: check the index if ``out`` is at stake, and copy the input to the target."""
     x, base = job.views[BASE], new_iterator()
     status = run(iterator, check, 1) if job.out and check else OK
-    if status != OK or is_in(job.operation, GATHERING) or is_out(job, x):
+    if status != OK or job.flags & GATHERS or is_out(job, x):
         return status
     open_iterator(base, x.rank, x.sizes)
     bind(base, TARGET, job.views[TARGET])
@@ -207,7 +215,11 @@ def add_indexed(job: Call, iterator: TensorIterator, copy: int, check: int) -> i
     given.entry_step = reduced.steps[INDEX]
     sorts = suits_sorting(iterator) and pack(groups)
     owned = has_few_entries(iterator) and reduces_inside(iterator)
-    status = need(job, INDEX_ADD, iterator.axes[0].size == 1) if sorts else need(job, SCATTER_ADD, owned)
+    status = (
+        need(job, SORTED_COLUMN if iterator.axes[0].size == 1 else SORTED_ROWS)
+        if sorts
+        else need(job, FEW_ENTRIES if owned else DENSE_TOTALS)
+    )
     if status != OK:
         return status
     if sorts:
@@ -229,8 +241,8 @@ def add_indexed(job: Call, iterator: TensorIterator, copy: int, check: int) -> i
 
 @compiled
 def indexed(job: Call, args: Any, count: int) -> int:
-    x, operation, iterator, sizes = job.views[BASE], job.operation, new_iterator(), new_axes()
-    gathers, status = is_in(operation, GATHERING), read_halves(job, x, args[0])
+    x, iterator, sizes = job.views[BASE], new_iterator(), new_axes()
+    gathers, status = job.flags & GATHERS != 0, read_halves(job, x, args[0])
     status = status if status else read_indices(job, job.views[INDEX], args[2])
     status = status if status or gathers else read_source(job, args, count)
     if status != OK:
@@ -238,9 +250,9 @@ def indexed(job: Call, args: Any, count: int) -> int:
     axis = read_axis(args[1], x.rank)
     if axis == NO_AXIS or not moved_shape(job, axis, sizes):
         return SHAPE_MISMATCH
-    status = OK if gathers else need(job, COPY, 0)
+    status = OK if gathers else need(job, COPY_INPUT)
     copy = 0 if status or gathers else job.kernel.main
-    status = status if status else need(job, GATHER, 0)
+    status = status if status else need(job, MOVE)
     if status == OK:
         shape = sizes if gathers else x.sizes
         status = make_target(job, job.dtype_code, x.rank, shape, row_major(new_axes(), x.rank))
@@ -255,15 +267,13 @@ def indexed(job: Call, args: Any, count: int) -> int:
     lay_out(job, iterator, axis, sizes)
     # Threads that fill single elements would take cache lines from each other.
     if gathers or (
-        operation == INDEX_FILL
-        and iterator.rank > 1
-        and abs(iterator.origin.operands[TARGET].jump) > 2 * SHORT
+        fills_slices(job) and iterator.rank > 1 and abs(iterator.origin.operands[TARGET].jump) > 2 * SHORT
     ):
         cost = tile_freely(iterator)
     else:
         bring(iterator, 0, KEPT, SHORT)
         bring(iterator, 1, REDUCED, 1)
-        if is_in(operation, ADDING):
+        if job.flags & ACCUMULATES:
             return add_indexed(job, iterator, copy, check)
         tile_in_order(iterator, 0)
     status = start_from_input(job, iterator, copy, check)

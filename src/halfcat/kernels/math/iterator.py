@@ -270,7 +270,7 @@ def walk(address: int, task: int) -> int:
     return 0
 
 
-the_walk = symbol("halfcat_math_walk")
+the_walk = symbol("halfcat_walk")
 
 
 @compiled

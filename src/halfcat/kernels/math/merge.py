@@ -27,7 +27,7 @@ from halfcat.kernels.math.call import (
 from halfcat.kernels.math.grouping import Groups, group, new_groups, pack, release
 from halfcat.kernels.math.iterator import TARGET, TensorIterator, new_iterator
 from halfcat.kernels.math.segments import sum_segments
-from halfcat.kernels.math.state import INTERSECT
+from halfcat.kernels.math.state import PRODUCT, SORTED_COLUMN, SORTED_ROWS
 
 
 @compiled
@@ -114,11 +114,11 @@ def merge(job: Call, args: Any, count: int) -> int:
         if status != OK:
             return status
     status = read_number(job, TARGET, args[1]) if read_shape(groups, shape) and pack(groups) else UNSUPPORTED
-    status = status if status else need(job, job.operation, iterator.axes[0].size == 1)
+    status = status if status else need(job, SORTED_COLUMN if iterator.axes[0].size == 1 else SORTED_ROWS)
     if status != OK:
         return status
     iterator.origin.alpha = job.numbers[TARGET]
-    status = group(groups, job.operation == INTERSECT)
+    status = group(groups, job.flags & PRODUCT != 0)
     status = status if status else write_result(job, iterator, groups)
     release(groups)
     return status

@@ -17,7 +17,6 @@ from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitiv
 from halfcat.jit.system import ceil_div, imin
 from halfcat.kernels.math.call import Call, as_builtin, create, need, read_halves, step_of
 from halfcat.kernels.math.iterator import TARGET, allocate_scratch, free_scratch, run_parallel
-from halfcat.kernels.math.state import NONZERO
 from halfcat.kernels.simd.lanes import DOUBLE, SIGN, Span, spans
 from halfcat.kernels.simd.vectors import Variable, integers, lanewise, load, offset, repeated, splat, store
 
@@ -130,7 +129,7 @@ def find(job: Call, search: Search, tasks: int) -> int:
 def nonzero(job: Call, args: Any, count: int) -> int:
     x, search, sizes, elements = job.views[1], new_search(), new_axes(), 1
     status = UNSUPPORTED_OUT if job.out else read_halves(job, x, args[0])
-    status = status if status else need(job, NONZERO, 0) if x.rank else UNSUPPORTED
+    status = status if status else need(job, 0) if x.rank else UNSUPPORTED
     if status != OK:
         return status
     for d in range(x.rank - 1, -1, -1):

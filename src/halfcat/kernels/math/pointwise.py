@@ -1,8 +1,8 @@
-"""Compiled: the builtin for elementwise operations, whose arguments are ``(a, b[, c])``."""
+"""Compiled: the builtin for elementwise operations, whose arguments are ``(a[, b[, c]])``."""
 
 from typing import Any
 
-from halfcat.core.build import new_axes
+from halfcat.core.build import broadcasts, new_axes
 from halfcat.core.status import OK, OVERLAP, SHAPE_MISMATCH, UNSUPPORTED_DTYPE
 from halfcat.core.table import WIDTH_MASK
 from halfcat.jit.compiler import compiled
@@ -14,7 +14,6 @@ from halfcat.kernels.math.call import (
     as_builtin,
     bind,
     double_bits,
-    is_in,
     is_number,
     is_out,
     make_target,
@@ -41,7 +40,7 @@ from halfcat.kernels.math.iterator import (
     swap,
     tile,
 )
-from halfcat.kernels.math.state import ADD_SCALED, CLAMP, EQ, SHORTCUT, SLOW
+from halfcat.kernels.math.state import BOOLEAN, BOUNDS, EXACT_NUMBERS, SCALED, SHORTCUT, SLOW
 
 #: Columns in a block with a transposed input. Both sides then use whole cache lines.
 CROSSED_COLS = 128
@@ -113,7 +112,7 @@ def arrange(iterator: TensorIterator, order: Any) -> None:
 def read_inputs(job: Call, args: Any, count: int) -> int:
     numbers = 0
     for i in range(count):
-        numbers |= (is_number(args[i]) or (job.operation == CLAMP and i > 0 and args[i] == none())) << i
+        numbers |= (is_number(args[i]) or (job.flags & BOUNDS != 0 and i > 0 and args[i] == none())) << i
         status = OK if numbers >> i & 1 else read_halves(job, job.views[i + 1], args[i])
         if status != OK:
             return status
@@ -129,9 +128,9 @@ def pointwise(job: Call, args: Any, count: int) -> int:
     status = read_inputs(job, args, count)
     if status != OK:
         return status
-    if job.operation == ADD_SCALED and job.views[3].dtype_code != NUMBER:
+    if job.flags & SCALED and job.views[3].dtype_code != NUMBER:
         return UNSUPPORTED_DTYPE
-    iterator, sizes, order, operation = new_iterator(), new_axes(), new_axes(), job.operation
+    iterator, sizes, order, flags = new_iterator(), new_axes(), new_axes(), job.flags
     rank, wide_input, elements = 0, 0, 1.0
     for slot in range(1, count + 1):
         rank = imax(rank, job.views[slot].rank)
@@ -141,18 +140,18 @@ def pointwise(job: Call, args: Any, count: int) -> int:
         view = job.views[slot]
         for d in range(view.rank):
             size, at = view.sizes[d], d + rank - view.rank
-            if size != 1 and sizes[at] != 1 and size != sizes[at]:
+            if not broadcasts(size, sizes[at]):
                 return SHAPE_MISMATCH
             sizes[at] = imax(size, sizes[at])
-        in_arithmetic = view.dtype_code == NUMBER and operation <= ADD_SCALED and slot <= 2
+        in_arithmetic = view.dtype_code == NUMBER and flags & EXACT_NUMBERS != 0 and slot <= 2
         if in_arithmetic and double_bits(job.halves[slot], job.kind) != job.numbers[slot]:
             wide_input = slot
     for d in range(rank):
         elements *= sizes[d]
-    has_number = wide_input == 0 if operation == ADD_SCALED else wide_input != 0
+    has_number = wide_input == 0 if flags & SCALED else wide_input != 0
     number = job.numbers[wide_input if wide_input else 3]
-    shortcut = has_number and elements >= SHORTCUT_ELEMENTS and has_shortcut(operation, number, job.kind)
-    status = need(job, operation, wide_input + SHORTCUT * shortcut)
+    shortcut = has_number and elements >= SHORTCUT_ELEMENTS and has_shortcut(flags, number, job.kind)
+    status = need(job, wide_input + SHORTCUT * shortcut)
     if status != OK:
         return status
 
@@ -160,7 +159,7 @@ def pointwise(job: Call, args: Any, count: int) -> int:
     for slot in range(1, count + 1):
         bind(iterator, slot, job.views[slot])
     arrange(iterator, order)
-    dtype_code = job.backend.bool if operation >= EQ else job.dtype_code
+    dtype_code = job.backend.bool if flags & BOOLEAN else job.dtype_code
     status = make_target(job, dtype_code, rank, sizes, order)
     if status != OK:
         return status
@@ -171,7 +170,7 @@ def pointwise(job: Call, args: Any, count: int) -> int:
     iterator.width = dtype_code & WIDTH_MASK
     iterator.origin.scalar, iterator.origin.alpha = job.numbers[wide_input], job.numbers[3]
     return run_formula(
-        iterator, job.kernel.main, SLOW_COST if (wide_input or is_in(operation, SLOW)) and not shortcut else 1
+        iterator, job.kernel.main, SLOW_COST if wide_input | flags & SLOW and not shortcut else 1
     )
 
 

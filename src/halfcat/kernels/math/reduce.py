@@ -4,6 +4,7 @@ The order of a sum depends on the shape and strides alone: not on the CPU, and n
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -14,7 +15,6 @@ from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
 from halfcat.jit.system import imin
 from halfcat.kernels.math.iterator import as_block
-from halfcat.kernels.math.state import AMAX, AMIN, DOT
 from halfcat.kernels.simd.halves import widen
 from halfcat.kernels.simd.lanes import (
     DOUBLE,
@@ -115,10 +115,17 @@ class Extreme:
         return builder.xor(raw, self._flip)
 
 
-def reduce_unit(operation: int, kind: int) -> list[Any]:
+REDUCERS: dict[str, Any] = {
+    "sum": Sum,
+    "min": partial(Extreme, lowest=True),
+    "max": partial(Extreme, lowest=False),
+}
+
+
+def reduce_unit(name: str, arity: int, kind: int) -> list[Any]:
     """``along`` and ``across`` take a block with contiguous rows and totals with room for whole vectors."""
-    reducer = Extreme(kind, lowest=operation == AMIN) if operation in (AMIN, AMAX) else Sum(kind)
-    arity, vector = 2 if operation == DOT else 1, ir.VectorType(reducer.total, LANES)
+    reducer = REDUCERS[name](kind)
+    vector = ir.VectorType(reducer.total, LANES)
 
     def add_to(builder: ir.IRBuilder, address: ir.Value, value: ir.Value) -> None:
         store(builder, address, reducer.join(builder, load(builder, address, value.type), value))

@@ -55,7 +55,7 @@ from halfcat.kernels.math.iterator import (
     swap,
     tile,
 )
-from halfcat.kernels.math.state import DOT, MEAN, SUM
+from halfcat.kernels.math.state import AVERAGES
 from halfcat.kernels.simd.vectors import LANES
 
 #: Results that a task totals at once. Trades long runs of the input against totals that stay in cache.
@@ -75,7 +75,7 @@ class Plan(Structure):
 
 
 new_plan, as_plan, new_totals = on_stack(Plan), pointer_to(Plan), on_stack(c_int64, TOTALS)
-tuple_type, the_task = symbol("PyTuple_Type"), symbol("halfcat_math_reduce_task")
+tuple_type, the_task = symbol("PyTuple_Type"), symbol("halfcat_reduce_task")
 
 
 @compiled
@@ -183,9 +183,9 @@ def read_dims(dims: int, rank: int) -> int:
 
 @compiled
 def reduction(job: Call, args: Any, count: int) -> int:
-    x, y, operation, chosen, keep = job.views[1], job.views[2], job.operation, -1, False
+    x, y, inputs, chosen, keep = job.views[1], job.views[2], 2 if count == 2 else 1, -1, False
     status = read_halves(job, x, args[0])
-    if status == OK and operation == DOT:
+    if status == OK and inputs == 2:
         status = read_halves(job, y, args[1])
         if status == OK and (x.rank != 1 or y.rank != 1 or x.sizes[0] != y.sizes[0]):
             status = SHAPE_MISMATCH
@@ -193,7 +193,7 @@ def reduction(job: Call, args: Any, count: int) -> int:
         chosen, keep = read_dims(args[1], x.rank), args[2] == true()
         status = OK if chosen and as_object(args[2]).type == bool_type() else SHAPE_MISMATCH
     if status == OK:
-        status = need(job, SUM if operation == MEAN else operation, 0)
+        status = need(job, 0)
     if status != OK:
         return status
 
@@ -208,7 +208,7 @@ def reduction(job: Call, args: Any, count: int) -> int:
     if status != OK:
         return status
     open_iterator(iterator, x.rank, x.sizes)
-    inputs, target, rank = 2 if operation == DOT else 1, job.views[TARGET], 0
+    target, rank = job.views[TARGET], 0
     for slot in range(1, inputs + 1):
         if meets_out(job, job.views[slot]):
             return OVERLAP
@@ -218,7 +218,7 @@ def reduction(job: Call, args: Any, count: int) -> int:
         if keep or not chosen >> d & 1:
             iterator.axes[x.rank - 1 - d].steps[TARGET] = step_of(target, rank)
             rank += 1
-    return run_reduction(job, iterator, inputs, terms if operation == MEAN else 1)
+    return run_reduction(job, iterator, inputs, terms if job.flags & AVERAGES else 1)
 
 
 def reduce_task_unit() -> list[Any]:

@@ -27,7 +27,6 @@ from halfcat.kernels.math.iterator import (
     run_parallel,
 )
 from halfcat.kernels.math.scatter_add import add_term, clear_row, terms
-from halfcat.kernels.math.state import INDEX_ADD, INTERSECT, MERGE
 from halfcat.kernels.simd.halves import widen
 from halfcat.kernels.simd.lanes import DOUBLE, Span, number, rounded, spans, to_doubles
 from halfcat.kernels.simd.vectors import LANES, Variable, doubles, integers, load, offset, splat
@@ -47,7 +46,7 @@ class Sweep(Structure):
     _fields_ = (("iterator", POINTER(TensorIterator)), ("groups", POINTER(Groups)), *words("parts", "batch"))
 
 
-new_sweep, as_sweep, the_task = on_stack(Sweep), pointer_to(Sweep), symbol("halfcat_math_segment_task")
+new_sweep, as_sweep, the_task = on_stack(Sweep), pointer_to(Sweep), symbol("halfcat_segment_task")
 new_totals = on_stack(c_double, COLUMN_TOTALS)
 
 
@@ -58,12 +57,15 @@ def row_of(block: LoopBlock, split: int, position: int) -> int:
     return operand.at + (position - select(position < split, 0, split)) * operand.jump
 
 
-def segment_unit(operation: int, single_column: int, kind: int) -> list[Any]:
-    """The second list counts ``alpha`` times. INDEX_ADD adds the target; INTERSECT multiplies the sums."""
+def segment_unit(operation: str, single_column: int, kind: int) -> list[Any]:
+    """The operation "sum" counts the second list ``alpha`` times.
+
+    So does "accumulate", which adds the target too. "product" multiplies the two lists' sums.
+    """
     lanes = 1 if single_column else LANES
     # Two terms need no more than float32, and one needs no arithmetic.
-    pair = 0 if single_column or operation == INTERSECT else 1 if operation == INDEX_ADD else 2
-    copies_singles, adds_target = pair and operation == MERGE, operation == INDEX_ADD
+    pair = 0 if single_column or operation == "product" else 1 if operation == "accumulate" else 2
+    copies_singles, adds_target = pair and operation == "sum", operation == "accumulate"
 
     @primitive
     def sum_rows(
@@ -79,13 +81,13 @@ def segment_unit(operation: int, single_column: int, kind: int) -> list[Any]:
                 base = builder.select(early, first, second)
                 step = builder.select(early, first_step, second_step)
                 term = to_doubles(builder, span.load(builder.add(base, builder.mul(position, step))), kind)
-                if operation == INTERSECT:
+                if operation == "product":
                     other.set(builder.fadd(other.get(), builder.select(early, nothing, term)))
                     term = builder.select(early, term, nothing)
                 else:
                     term = builder.fmul(term, number(builder, builder.select(early, WORD(ONE), alpha), lanes))
                 total.set(builder.fadd(total.get(), term))
-            result = builder.fmul(total.get(), other.get()) if operation == INTERSECT else total.get()
+            result = builder.fmul(total.get(), other.get()) if operation == "product" else total.get()
             if adds_target:
                 result = builder.fadd(to_doubles(builder, span.load(target), kind), result)
             span.store(target, rounded(builder, result, kind))
@@ -127,7 +129,7 @@ def segment_unit(operation: int, single_column: int, kind: int) -> list[Any]:
 
 
 def column_unit(kind: int) -> list[Any]:
-    """MERGE for rows of one element, without a branch on the length of a segment."""
+    """The "sum" of rows of one element, without a branch on the length of a segment."""
 
     @primitive
     def add(builder: ir.IRBuilder, total: ir.Value, source: ir.Value, scale: ir.Value) -> None:

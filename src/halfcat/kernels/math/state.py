@@ -1,39 +1,34 @@
-"""The numbers and structs that Python and the compiled math code share."""
+"""The flags and structs that Python and the compiled math code share."""
 
 from ctypes import Structure, c_int64
 
 from halfcat.core.table import words
 
-ADD, SUB, MUL, DIV, FMOD, REMAINDER, ADD_SCALED, CLAMP, COPY = range(9)
-EQ, NE, LT, LE, GT, GE = range(9, 15)
-SUM, MEAN, AMIN, AMAX, DOT = range(15, 20)
-GATHER, PUT, PUT_ADD, SCATTER_ADD, SCATTER, INDEX_SELECT, INDEX_FILL, INDEX_ADD = range(20, 28)
-NONZERO, MERGE, INTERSECT = range(28, 31)
-CHECK, LOCATE, GROUP, MATCH = range(31, 35)  # these have no kernels
+# The flags of an operation. Each builtin reads only its own, so their bits may coincide.
+#: ``pointwise``: a Python number counts at its float64 value, and is not rounded to the half type first.
+EXACT_NUMBERS = 1
+SCALED = 2  # the third argument is `alpha`, a number
+BOUNDS = 4  # the second and third arguments may be None, for minus and plus infinity
+BOOLEAN = 8  # of the result
+SLOW = 16  # an element costs several additions, so threads pay sooner
+PRODUCT = 32  # see `estimates.has_shortcut`; in ``merge``, multiply the two tensors
+#: ``reduction``: divide by the number of terms.
+AVERAGES = 1
+#: ``indexed``: read from the indexed places, where other operations write to them.
+GATHERS = 1
+ACCUMULATES = 2
+ON_SLICES = 4  # the index is a vector that names whole slices
+TAKES_NUMBER = 8  # the source may be a Python number; on slices, it is one value
+WRAPS = 16  # a negative index counts from the end
+#: ``coordinates``: one of these.
+CHECK, LOCATE, GROUP, MATCH = 1, 2, 4, 8
 
-
-def _set_of(*operations: int) -> int:
-    return sum(1 << operation for operation in operations)
-
-
-# Sets of operations, with a bit for each.
-GATHERING, FILLING = _set_of(GATHER, INDEX_SELECT), _set_of(SCATTER, INDEX_FILL)
-ADDING, ON_SLICES = _set_of(SCATTER_ADD, INDEX_ADD, PUT_ADD), _set_of(INDEX_SELECT, INDEX_FILL, INDEX_ADD)
-#: As in torch, only these count a negative index from the end.
-WRAPPING = _set_of(INDEX_FILL, PUT, PUT_ADD)
-SLOW = _set_of(DIV, FMOD, REMAINDER, ADD_SCALED)
-
-
-def is_in(operation: int, operations: int) -> bool:
-    return operations >> operation & 1 != 0
-
-
-#: A kernel's slot in the table is ``(operation * VARIANTS + variant) * HALF_KINDS + kind - FLOAT16``.
-#: A builtin asks for it to be loaded with the status ``~slot``, and for a copy kernel as a join does.
+# An operation has a kernel for each half type and each variant.
 VARIANTS, HALF_KINDS = 6, 2
-#: The variant of a formula is which input is a float64 number (1, 2 or none), plus this for a shortcut.
+#: ``pointwise``: which input is a float64 number (1, 2 or none), plus this for a shortcut.
 SHORTCUT = 3
-SLOTS = (INTERSECT + 1) * VARIANTS * HALF_KINDS
+#: ``indexed``, and of these ``merge`` has the two that sort.
+COPY_INPUT, MOVE, SORTED_ROWS, SORTED_COLUMN, DENSE_TOTALS, FEW_ENTRIES = range(VARIANTS)
 
 
 class Kernel(Structure):
@@ -42,11 +37,17 @@ class Kernel(Structure):
     _fields_ = words("main", "second", "third")
 
 
+class OperationInfo(Structure):
+    """A kernel's slot is ``variant * HALF_KINDS + kind - FLOAT16``. A builtin asks for it with ``~slot``."""
+
+    _fields_ = (*words("flags"), ("kernels", Kernel * (VARIANTS * HALF_KINDS)))
+
+
 class BackendCalls(Structure):
     """A backend, for code that is compiled once for both."""
 
     _fields_ = (
-        *words("blocked", "describe", "create", "finish"),  # see `halfcat.backends.entries`
-        *words("int64", "bool"),  # element codes
+        *words("blocked", "describe", "create", "finish"),  # as in `backends.natives.Natives`
+        *words("int64", "bool"),  # dtype codes
         ("has_scalars", c_int64),  # a new result of rank 0 is returned as a scalar
     )

@@ -3,7 +3,7 @@
 from llvmlite import ir
 
 from halfcat.core.table import BFLOAT16, FLOAT16, FLOAT32
-from halfcat.jit.loader import cpu
+from halfcat.jit.target import cpu
 from halfcat.kernels.simd.vectors import floats, integers, splat
 
 # Without an instruction for it, LLVM converts halves by a library call that may not be linked.

@@ -10,8 +10,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from halfcat.jit.loader import cpu
 from halfcat.jit.structs import WORD
+from halfcat.jit.target import cpu
 
 CACHE_LINE = 64
 #: Bytes that kernels fetch ahead. The CPU's own prefetcher stops at each page, and is slow to follow gaps.

@@ -6,9 +6,9 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from halfcat.jit.compiler import compiled
-from halfcat.jit.loader import cpu
 from halfcat.jit.structs import WORD, primitive
 from halfcat.jit.system import emit_prefetch, imax, imin, udiv
+from halfcat.jit.target import cpu
 from halfcat.kernels.simd.vectors import (
     READ_AHEAD,
     integers,

@@ -1,0 +1,1 @@
+"""The operations that the dispatcher routes: for each, its builtin, its checks, its fallback and gradient."""

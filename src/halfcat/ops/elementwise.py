@@ -1,0 +1,135 @@
+"""Elementwise operations, whose operands broadcast. Any but one may be a Python number."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from halfcat.backends.base import Backend, is_traced
+from halfcat.core.shapes import broadcasts
+from halfcat.dispatch import Arguments
+from halfcat.errors import ShapeError
+from halfcat.jit.unit import Unit
+from halfcat.kernels.math.state import BOUNDS, SCALED
+from halfcat.ops.math import (
+    WALK,
+    MathBuiltin,
+    MathOperation,
+    evaluate,
+    is_number,
+    real,
+    slices_to_widen,
+    unit,
+)
+from halfcat.ops.reduction import SUM
+
+
+def _check_broadcast(arrays: list[tuple[str, Any]]) -> None:
+    for i, (name, array) in enumerate(arrays):
+        for before, other in arrays[:i]:
+            for d in range(-1, -1 - min(array.ndim, other.ndim), -1):
+                if not broadcasts(array.shape[d], other.shape[d]):
+                    shapes = f"its shape is {tuple(array.shape)} and that of {before} is {tuple(other.shape)}"
+                    raise ShapeError(
+                        f"{name} has size {array.shape[d]} in dim {d}, but size {other.shape[d]} or 1 is "
+                        f"needed: {shapes}"
+                    )
+
+
+def _is_exact(value: Any, dtype: Any) -> bool:
+    """Whether an operand is of the half ``dtype``, or is a number that both half types hold."""
+    if type(value) not in (int, float):
+        return value is None or getattr(value, "dtype", None) == dtype
+    if is_traced() or not 2**-14 <= abs(value) <= 2**15:
+        return False
+    return (math.frexp(value)[0] * 256).is_integer()
+
+
+class Elementwise(MathOperation):
+    """``formula`` is a key of a table in ``kernels.math.formulas``, by default ``name``.
+
+    With ``exact_on_halves``, the libraries' own function rounds once if no operand has to be rounded first.
+    """
+
+    builtin = MathBuiltin(unit("pointwise", "pointwise"), (WALK,))
+    casts_out = True
+
+    def __init__(
+        self,
+        name: str,
+        parameters: tuple[str, ...] = ("input", "other"),
+        *,
+        formula: str = "",
+        exact_on_halves: bool = False,
+        **record: Any,
+    ) -> None:
+        super().__init__(name, parameters, **record)
+        self.formula, self.exact_on_halves = formula or name, exact_on_halves
+
+    def kernel_unit(self, variant: int, kind: int) -> Unit:
+        scaled = bool(self.flags & SCALED)
+        return unit("formulas", "formula", self.formula, len(self.parameters) - scaled, scaled, variant, kind)
+
+    def _operand(self, backend: Backend, name: str, value: Any) -> Any:
+        if name == "alpha":
+            return real(value, name)
+        is_missing_bound = value is None and self.flags & BOUNDS and name != "input"
+        return value if is_number(value) or is_missing_bound else backend.operand(value, name)
+
+    def normalize(self, backend: Backend, out: Any, args: Arguments) -> Arguments:
+        operands = [self._operand(backend, name, x) for name, x in zip(self.parameters, args, strict=True)]
+        arrays = [(name, x) for name, x in zip(self.parameters, operands, strict=True) if hasattr(x, "ndim")]
+        if not arrays:
+            raise TypeError(f"{self.name} needs an array or a tensor, but was given only numbers")
+        _check_broadcast(arrays)
+        return tuple(operands)
+
+    def in_library(self, backend: Backend, args: Arguments) -> Any:
+        if backend.name == "torch" and is_number(args[0]):  # which most of torch's functions refuse
+            like = next(x for x in args if hasattr(x, "ndim"))
+            dtype = like.dtype if like.is_floating_point() and type(args[0]) is not complex else None
+            args = (backend.library.tensor(args[0], dtype=dtype, device=like.device), *args[1:])
+        return super().in_library(backend, args)
+
+    def wide(self, backend: Backend, args: Arguments) -> Any:
+        """The result of operands that have been widened."""
+        return self.in_library(backend, args)
+
+    def _rounded_once(self, backend: Backend, args: Arguments, dtype: Any) -> Any:
+        def part(operands: Any) -> Any:
+            return backend.narrow(self.wide(backend, tuple([backend.widen(x) for x in operands])), dtype)
+
+        arrays, library = [x for x in args if hasattr(x, "ndim")], backend.library
+        if not backend.has_values(arrays[0]):
+            return part(args)
+        shape = library.broadcast_shapes(*[x.shape for x in arrays])
+        args = tuple(
+            [library.broadcast_to(x, shape) if type(x) in backend.plain_types and x.ndim else x for x in args]
+        )
+        full = [x for x in args if getattr(x, "ndim", 0)]
+        _, slices = slices_to_widen(backend, [*full, *arrays])
+        if not slices:
+            return part(args)
+        result = library.empty_like(next((x for x in arrays if x.shape == shape), full[0]), dtype=dtype)
+        for at in slices:
+            result[at] = part([x[at] if getattr(x, "ndim", 0) else x for x in args])
+        return result
+
+    def compute(self, backend: Backend, args: Arguments) -> Any:
+        dtype = backend.half_result(args)
+        if dtype is None:
+            return self.in_library(backend, args)
+        with backend.quietly():
+            if self.rounds and not (self.exact_on_halves and all(_is_exact(x, dtype) for x in args)):
+                return self._rounded_once(backend, args, dtype)
+            result = self.in_library(backend, args)
+            # Some of ml_dtypes' functions give float32.
+            return backend.astype(result, dtype) if self.rounds and result.dtype != dtype else result
+
+    def gradient(self, name: str, grad: Any, values: Mapping[str, Any]) -> Any:
+        """A derivative gives the result's shape, which is summed here over the axes that were broadcast."""
+        full, shape = super().gradient(name, grad, values), values["shape"]
+        if full.shape == shape:
+            return full
+        added = full.ndim - len(shape)
+        axes = tuple(d for d in range(full.ndim) if d < added or shape[d - added] == 1)
+        return evaluate(SUM, None, (full, axes, True)).reshape(shape)

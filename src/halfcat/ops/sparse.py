@@ -1,0 +1,49 @@
+"""The operations on the indices and values of sparse tensors. Their callers hold the fallbacks."""
+
+from typing import Any
+
+from halfcat.backends.base import Backend
+from halfcat.core.status import MODE_ACTIVE, NO_MEMORY, OK, UNSUPPORTED
+from halfcat.dispatch import Arguments
+from halfcat.jit.unit import Unit
+from halfcat.kernels.math import state
+from halfcat.ops.math import SEGMENTS, SORT, KernelOperation, MathBuiltin, precheck_halves, unit
+
+
+class _Optional(KernelOperation):
+    """An operation whose result is None if the kernels decline it."""
+
+    def fallback(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
+        if status == NO_MEMORY:
+            raise MemoryError("there is not enough memory for the result or for its working space")
+        return None
+
+
+class _Coordinates(_Optional):
+    """``kernels.math.coordinates`` has the arguments, the second of which is an int64 tensor."""
+
+    builtin = MathBuiltin(unit("coordinates", "coordinates"), (SORT, unit("coordinates", "scan_task")))
+
+    def precheck(self, backend: Backend, args: Arguments) -> int:
+        return UNSUPPORTED if not args[1].is_cpu else MODE_ACTIVE if backend.defers_loading() else OK
+
+
+class _Merge(_Optional):
+    """The arguments are ``(shape, alpha, indices, values[, indices, values])``."""
+
+    builtin = MathBuiltin(unit("merge", "merge"), (SORT, SEGMENTS))
+
+    def precheck(self, backend: Backend, args: Arguments) -> int:
+        return precheck_halves(backend, args[3])
+
+    def kernel_unit(self, variant: int, kind: int) -> Unit:
+        is_column = variant == state.SORTED_COLUMN
+        if self.flags & state.PRODUCT:
+            return unit("segments", "segment", "product", is_column, kind)
+        return (
+            unit("segments", "column", kind) if is_column else unit("segments", "segment", "sum", False, kind)
+        )
+
+
+CHECK, LOCATE, GROUP, MATCH = map(_Coordinates, (state.CHECK, state.LOCATE, state.GROUP, state.MATCH))
+MERGE, INTERSECT = _Merge(0), _Merge(state.PRODUCT)
