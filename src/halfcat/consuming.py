@@ -1,7 +1,11 @@
 """A cat that frees its inputs as it goes, so that the result's pages take the place of theirs."""
 
 import ctypes
+import mmap
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from halfcat.backends import inputs_of
 from halfcat.backends.base import Backend
@@ -9,14 +13,17 @@ from halfcat.core.modes import BLANK, CAT
 from halfcat.core.shapes import is_skipped
 from halfcat.dispatch import attempt, call
 from halfcat.ops.copy import JOINS, Join
-from halfcat.settings import options
+from halfcat.runtime import control
 
 #: The inputs are freed in about this many groups. Trades the peak against the cost of a call for each.
 GROUPS = 64
 #: A smaller group frees no huge page, and does not repay the call.
 GROUP_BYTES = 2 * 1024 * 1024
-#: Smaller results are made in one call, as are those whose every input would reach into so short a stretch.
+#: A result is made in one call if it is smaller, or if the joined axis spans less: pages are then shared
+#: between the inputs, and the first group would touch them all.
 WORTHWHILE_BYTES = 8 * 1024 * 1024
+#: The memory of smaller inputs is reclaimed in blocks of this size. Trades calls against finding such blocks.
+RECLAIMED_BYTES = 256 * 1024
 
 
 class _Allocate(Join):
@@ -30,6 +37,24 @@ def _cast_may_raise(backend: Backend, arrays: list[Any], dtype: Any) -> bool:
     return backend.name == "numpy" and any(
         backend.promote(own, dtype) != dtype for own in {x.dtype for x in arrays}
     )
+
+
+def _reclaim(sizes: list[int], claimed: list[Any]) -> None:
+    """Give back the pages of inputs of these sizes, which have just been freed.
+
+    malloc keeps freed blocks resident, and ``malloc_trim`` would visit every hole in the heap. So blocks of
+    the same sizes are allocated and their pages discarded. Unless they stayed ``claimed``, malloc would offer
+    the same ones next time.
+    """
+    control.empty_cache()
+    madvise = ctypes.CDLL(None).madvise
+    large = sorted((size for size in sizes if size >= RECLAIMED_BYTES), reverse=True)
+    with suppress(MemoryError):
+        for size in large + [RECLAIMED_BYTES] * ((sum(sizes) - sum(large)) // RECLAIMED_BYTES):
+            claimed.append(block := np.empty(size, np.uint8))
+            start = -(-block.ctypes.data // mmap.PAGESIZE) * mmap.PAGESIZE
+            length = (block.ctypes.data + size - start) // mmap.PAGESIZE * mmap.PAGESIZE
+            madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
 
 
 def join_and_release(arrays: list[Any], dim: int, dtype: Any) -> Any:
@@ -46,19 +71,18 @@ def join_and_release(arrays: list[Any], dim: int, dtype: Any) -> Any:
     groups = min(GROUPS, result.nbytes // GROUP_BYTES)
     extents = [0 if is_skipped(shape, len(shape)) else shape[axis] for shape in backend.shapes(arrays)]
     end, before = result.shape[axis], (slice(None),) * axis
-    # glibc keeps freed blocks of up to 32 MB resident unless it is asked not to.
-    give_back = getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)
+    claimed: list[Any] = []
     try:
-        with options(cache_bytes=0):
-            while end:
-                first, start = len(arrays), end
-                while start and (end - start) * groups < result.shape[axis]:
-                    first -= 1
-                    start -= extents[first]
-                call(JOINS[CAT], backend, result[(*before, slice(start, end))], (arrays[first:], axis, None))
-                del arrays[first:]
-                end = start
-                give_back(0)
+        while end:
+            first, start = len(arrays), end
+            while start and (end - start) * groups < result.shape[axis]:
+                first -= 1
+                start -= extents[first]
+            call(JOINS[CAT], backend, result[(*before, slice(start, end))], (arrays[first:], axis, None))
+            sizes = [x.nbytes for x in arrays[first:]]
+            del arrays[first:]
+            end = start
+            _reclaim(sizes, claimed)
     except BaseException:  # an interrupt: views of the result stand in for the inputs that are gone
         start = sum(extents[: len(arrays)])
         for extent in extents[len(arrays) :]:

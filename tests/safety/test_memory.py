@@ -3,6 +3,10 @@
 import gc
 import io
 import pickle
+import resource
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -32,9 +36,12 @@ def address(x):
 
 
 def test_a_freed_result_is_reused(backend):
-    first = address(joined(backend, 1))
-    assert pool.held[0] >= 2 * N
-    assert address(joined(backend, 2, N - 1000)) == first
+    first = address(joined(backend, 1, 2 * N))
+    assert pool.kept.bytes >= 4 * N
+    parts = [joined(backend, 2, N // 2) for _ in range(3)]
+    assert all(first <= address(part) < first + 4 * N for part in parts)
+    del parts
+    assert address(joined(backend, 3, 2 * N)) == first
 
 
 @pytest.mark.parametrize(
@@ -60,7 +67,7 @@ def test_memory_is_not_reused_under_a_view_or_export(kind, keep, read):
         joined(BACKENDS[kind], 2)
     assert (read(kept) == 1).all()
     del kept
-    assert pool.held[0] >= 4 * N
+    assert pool.kept.bytes >= 4 * N
 
 
 def test_a_torch_result_can_be_resized_shared_and_saved():
@@ -89,15 +96,95 @@ def test_the_cache_is_bounded_and_can_be_emptied(backend):
     with hc.options(cache_bytes=5 * N):
         results = [joined(backend, 1) for _ in range(6)]
         del results
-        assert 0 < pool.held[0] <= 5 * N
+        assert 0 < pool.kept.bytes <= 5 * N
     with hc.options(cache_bytes=0):
-        assert pool.held[0] == 0
+        assert pool.kept.bytes == 0
         joined(backend, 1, 32 * N)
-        assert pool.held[0] == 0
+        assert pool.kept.bytes == 0
     joined(backend, 1, 32 * N)
     before = psutil.Process().memory_info().rss
     hc.empty_cache()
     assert before - psutil.Process().memory_info().rss > 60 * N
+
+
+def test_kept_memory_goes_back_without_another_call():
+    joined(NumPy, 1, 32 * N)
+    before, deadline = psutil.Process().memory_info().rss, time.monotonic() + 60
+    while pool.reaping:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert before - psutil.Process().memory_info().rss > 60 * N
+
+
+def test_kept_memory_goes_back_while_smaller_calls_go_on():
+    kept = joined(NumPy, 1, 64 * N)
+    joined(NumPy, 1, 16 * N)
+    deadline = time.monotonic() + 60
+    while pool.kept.bytes > 4 * N:
+        assert time.monotonic() < deadline
+        assert joined(NumPy, 2)[-1] == 2
+        time.sleep(0.02)
+    assert kept[0] == kept[-1] == 1
+
+
+def test_a_growing_result_keeps_little(backend):
+    x = row = joined(backend, 1, N // 2)
+    for _ in range(60):
+        x = hc.cat([x, row])
+        assert pool.kept.bytes <= x.nbytes + 24 * N
+
+
+def test_sizes_that_repeat_are_recycled():
+    faults = []
+    for _ in range(8):
+        for size in (10, 22, 33):
+            last = joined(NumPy, 1, size * N)
+        faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
+    assert 0 in np.diff(faults) and last[-1] == 1
+
+
+def test_results_of_random_sizes_from_many_threads_never_overlap():
+    def churn(seed):
+        rng, live = np.random.default_rng(seed), {}
+        for value in range(1, 200):
+            live[rng.integers(6)] = value, joined(NumPy, value, int(2 ** rng.uniform(17, 22.5)) * 2)
+            assert all((x[::1024] == number).all() and x[-1] == number for number, x in live.values())
+            if value % 50 == 0:
+                hc.empty_cache()
+
+    before = pool.live
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(churn, range(3)))
+    assert pool.live == before and pool.kept.bytes <= pool.peak + 16 * N
+
+
+def test_kept_results_take_few_mappings(backend):
+    def mappings():
+        return len(Path("/proc/self/maps").read_text().splitlines())
+
+    joined(backend, 0)
+    before, results = mappings(), [joined(backend, i) for i in range(100)]
+    del results[::2]
+    resident = psutil.Process().memory_info().rss
+    hc.empty_cache()
+    assert mappings() - before < 25 and pool.kept.bytes == 0 and resident > psutil.Process().memory_info().rss
+    assert [(float(x[0]), float(x[-1])) for x in results] == [(i, i) for i in range(1, 100, 2)]
+
+
+def test_a_child_can_allocate_although_the_pool_was_locked_at_the_fork():
+    run_python("""
+        import os, signal, numpy as np, halfcat as hc
+        from halfcat.runtime.control import pool
+        x = np.ones(1 << 18)
+        with hc.options(delegate=False):
+            hc.cat([x])
+            pool.lock[0] = 1
+            if not (child := os.fork()):
+                signal.alarm(60)
+                os._exit(int(hc.cat([x, x]).sum() != 1 << 19))
+            pool.lock[0] = 0
+        assert os.waitpid(child, 0)[1] == 0
+    """)
 
 
 def test_a_failed_allocation_gives_the_cache_back():
@@ -122,22 +209,34 @@ def test_a_failed_allocation_gives_the_cache_back():
     )
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
-def test_consume_peaks_near_the_result(library):
+@pytest.mark.parametrize(("library", "count"), [("numpy", 32), ("numpy", 4096), ("torch", 32)])
+def test_consume_peaks_near_the_result(library, count):
+    """The inputs lie in malloc's heap, among holes and below a block that stays."""
     hc.cat([np.ones(1), np.ones(1)]), hc.cat([torch.ones(1)])  # fill the disk cache
     printed = run_python(f"""
         import psutil, pathlib, {library} as xp, halfcat as hc
         hc.cat([xp.ones(1 << 21)])
         hc.empty_cache()
+        xp.ones(1 << 22, dtype=xp.float32)  # malloc now serves up to this size from the heap
+        holes = [b"x" * 9000 for _ in range(2000)][::2]
         before = psutil.Process().memory_info().rss
         pathlib.Path("/proc/self/clear_refs").write_text("5")
-        parts = [xp.full((1 << 21,), i, dtype=xp.float32) for i in range(32)]
+        parts = [xp.full(((1 << 26) // {count},), i, dtype=xp.float32) for i in range({count})]
+        top = b"x" * (1 << 20)
         result = hc.cat(parts, consume=True)
         status = dict(line.split(":") for line in pathlib.Path("/proc/self/status").read_text().splitlines())
-        assert parts == [] and result[:: 1 << 21].tolist() == [*range(32)] and result[-1] == 31
+        assert parts == [] and result[:: (1 << 26) // {count}].tolist() == [*range({count})]
         print((int(status["VmHWM"].split()[0]) * 1024 - before) / result.nbytes)
     """)
     assert float(printed) < 1.15
+
+
+def test_consume_leaves_alone_the_options_and_an_input_that_lives_on(backend, monkeypatch):
+    parts = [backend.array(np.full(2 * N, i)) for i in range(1, 5)]
+    survivor = parts[2][5:]
+    monkeypatch.setattr(hc.settings, "listeners", [pytest.fail])
+    assert float(hc.cat(parts, consume=True)[-1]) == 4 and (survivor == 3).all()
+    monkeypatch.undo()
 
 
 def test_consume_keeps_the_list_on_an_error(backend, monkeypatch):

@@ -120,7 +120,8 @@ def test_torchs_team_is_used_only_once_torch_has_started_it():
                 break
         else:
             raise SystemExit("the team was never used")
-        """
+        """,
+        HALFCAT_CACHE_BYTES="0",  # no timer thread
     )
 
 

@@ -3,15 +3,11 @@
 import ctypes
 import os
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 from halfcat import settings
 from halfcat.jit.unit import Unit
 from halfcat.runtime import cores, state, torch_probe
 
-#: The recycled memory's share of what the process may use, unless the user sets a bound.
-CACHE_SHARE = 16
 #: What ``start`` links.
 UNITS = (Unit("halfcat.runtime.pool", "pool_unit"), Unit("halfcat.runtime.threads", "threads_unit"))
 
@@ -22,20 +18,9 @@ core: dict[str, int] = {}
 _forked = False
 
 
-def _usable_memory() -> int:
-    import resource
-
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    return min(limit for limit in limits if limit > 0)
-
-
 def _follow_settings() -> None:
     limit = settings.current.cache_bytes
-    pool.limit = _usable_memory() // CACHE_SHARE if limit == settings.AUTOMATIC else limit
+    pool.limit = sys.maxsize if limit == settings.AUTOMATIC else limit
     _trim(pool.limit)
     _set_thread_limit()
 
@@ -47,7 +32,7 @@ def _trim(limit: int) -> None:
 def empty_cache() -> None:
     """Give the memory that is kept for reuse back to the operating system. Live results are untouched."""
     if core:
-        _trim(-1)
+        _trim(0)
 
 
 def _after_fork() -> None:
@@ -55,8 +40,8 @@ def _after_fork() -> None:
     _forked = True
     team.size = team.busy[0] = team.slots[0] = openmp.pool_offset = 0
     _set_thread_limit()
-    empty_cache()  # the blocks are the parent's too, and each would be copied when written
-    pool.held[0] = 0
+    empty_cache()  # the pages are the parent's too, and each would be copied when written
+    pool.process, pool.reaping = os.getpid(), 0
 
 
 if os.name == "posix":
@@ -131,6 +116,7 @@ def start() -> None:
         for unit in UNITS:
             functions |= loader.link_shared(unit)
         team.serve, team.take_tasks = functions["serve"], functions["take_tasks"]
+        pool.reap, pool.process = functions["reap"], os.getpid()
         core.update(functions)
         settings.listeners.append(_follow_settings)
         _follow_settings()

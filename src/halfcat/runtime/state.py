@@ -5,8 +5,9 @@ from ctypes import Structure, c_int64
 from halfcat.core.table import words
 
 MAX_THREADS = 256
-#: Freed blocks that are remembered. One that goes unused while this many others are freed is released.
-POOL_SLOTS = 2048
+HUGE_PAGE = 2 * 1024 * 1024
+#: How many separate free ranges are remembered. Trades the time of a search against mappings and reuse.
+POOL_SLOTS = 8192
 #: Smaller results come from the backend's allocator, which reuses them without system calls.
 POOLED_BYTES = 512 * 1024
 #: From this size malloc maps fresh pages every time, so huge pages gain even with recycling off.
@@ -60,13 +61,28 @@ class OpenMP(Structure):
     )
 
 
+class Extent(Structure):
+    """A range of addresses, in whole pages."""
+
+    _fields_ = words("start", "size")
+
+
+class Extents(Structure):
+    """Ranges that do not touch, the oldest first, and their total size."""
+
+    _fields_ = (*words("count", "bytes"), ("items", Extent * (POOL_SLOTS + 1)))
+
+
 class Pool(Structure):
-    """A ring of freed blocks. A block belongs to whoever swaps it out of its slot, so there is no lock."""
+    """Recycled memory. Sizes are in bytes."""
 
     _fields_ = (
-        *words("limit"),
-        ("held", Atomic),
-        ("next", Atomic),
-        ("blocks", c_int64 * POOL_SLOTS),
-        ("sizes", c_int64 * POOL_SLOTS),
+        ("lock", Atomic),
+        *words("process"),  # the ID of the process whose threads may hold the lock
+        *words("limit"),  # the most to keep, from the option `cache_bytes`
+        *words("live", "peak"),  # what results hold now, and the most that they have held lately
+        *words("idle"),  # the least that was kept since the timer's last round: no result needed that much
+        *words("reap", "reaping"),  # the timer thread's function, and whether it is running
+        ("kept", Extents),  # free and resident
+        ("vacant", Extents),  # free, and mapped without pages
     )
