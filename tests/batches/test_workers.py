@@ -12,6 +12,8 @@ import sys
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import ml_dtypes
@@ -19,11 +21,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from support import run_python
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 import halfcat as hc
-from halfcat.batches import inbox, outbox
+from halfcat.batches import inbox, recycling
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="blocks are shared on Linux only"),
@@ -157,7 +158,7 @@ def test_500_kept_batches_need_no_more_descriptors():
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
     assert [is_intact(batch) for batch in kept] == [True] * 500
     assert counts[-1][0] == counts[0][0]
-    assert max(counts[-1]) <= max(counts[outbox.MOST_BLOCKS]) + 1
+    assert max(map(max, counts)) < counts[0][0] + 100
 
 
 def test_a_hoard_is_copied_out_of_shared_memory(monkeypatch):
@@ -167,14 +168,92 @@ def test_a_hoard_is_copied_out_of_shared_memory(monkeypatch):
     assert len(blocks()) == 5
 
 
-def test_blocks_that_are_no_longer_used_are_released(monkeypatch):
-    monkeypatch.setattr(outbox, "PATIENCE", 10)
-    batches = iter(loader(samples(100)))
-    hoard = [next(batches) for _ in range(20)]
-    assert len(blocks()) == 20
-    hoard.clear()
-    assert all(is_intact(next(batches)) for _ in range(25))
-    assert len(blocks()) <= 6
+def shared_bytes(process):
+    links = Path(f"/proc/{process}/fd").iterdir()
+    with suppress(FileNotFoundError):  # one was closed meanwhile
+        return sum(link.stat().st_size for link in links if "memfd:halfcat" in os.readlink(link))
+    return shared_bytes(process)
+
+
+def test_blocks_follow_the_batches_sizes_and_go_when_the_worker_is_idle(monkeypatch):
+    monkeypatch.setattr(recycling, "IDLE_SECONDS", 0.4)
+    x = torch.ones(1 << 20)
+    batches = loader([x[: int(50_000 * 1.08**i)] for i in range(40) for _ in "ab"], persistent_workers=True)
+    for batch in batches:
+        (worker,) = multiprocessing.active_children()
+        assert shared_bytes(worker.pid) < 7 * batch.nbytes + (4 << 20)
+    deadline = time.monotonic() + 60
+    while shared_bytes(worker.pid):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert (
+        sum(m.rss for m in psutil.Process().memory_maps() if "memfd:halfcat" in m.path) < 1.5 * batch.nbytes
+    )
+    assert (batch == 1).all()
+
+
+def test_a_kept_batch_takes_little_more_than_its_size():
+    lengths = [1 << 18] * 20 + [1 << 17] * 20
+    kept = [batch for batch in loader([torch.ones(n) for n in lengths]) if batch.shape[1] == 1 << 17]
+    gc.collect()
+    mapped = sum(m.size for m in psutil.Process().memory_maps() if "memfd:halfcat" in m.path)
+    assert 1 < mapped / sum(batch.nbytes for batch in kept) < 1.15
+
+
+@pytest.mark.parametrize("spare_descriptors", [1000, 100])
+def test_a_worker_that_holds_many_batches_still_sends_them_in_blocks(spare_descriptors):
+    class Shuffled(IterableDataset):
+        def __iter__(self):
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+            resource.setrlimit(resource.RLIMIT_NOFILE, (descriptors() + spare_descriptors, limit))
+            yield from reversed([hc.collate([sample]) for sample in samples(200)])
+
+    for batch in DataLoader(Shuffled(), None, num_workers=1, multiprocessing_context="fork"):
+        assert is_intact(batch) and blocks()
+
+
+def as_it_is(batch):
+    return batch
+
+
+@pytest.mark.parametrize("to", ["numpy", "torch"])
+def test_a_numpy_batch_is_a_copy_of_what_the_worker_caches(to):
+    class Cached:
+        batch = None
+
+        def __len__(self):
+            return 1
+
+        def __getitem__(self, i):
+            if self.batch is None:
+                self.batch = np.asarray(hc.Collator(to=to)([np.ones(LARGE)] * 2))
+            self.batch += 1
+            return self.batch, self.batch.T, self.batch[:, ::2]
+
+    batches, kept = (
+        DataLoader(Cached(), None, num_workers=1, collate_fn=as_it_is, persistent_workers=True),
+        [],
+    )
+    for _ in range(3):
+        ((whole, transposed, stepped),) = batches
+        whole *= 10
+        kept.append((whole, transposed, stepped))
+        assert transposed.flags.f_contiguous and stepped.flags.c_contiguous and blocks()
+    assert [[set(x.flat) for x in parts] for parts in kept] == [[{10 * i}, {i}, {i}] for i in (2, 3, 4)]
+
+
+def test_a_numpy_batch_can_be_read_after_its_worker_has_ended(tmp_path):
+    def saving(batch):
+        batch = hc.Collator(to="numpy")(batch)
+        (tmp_path / "message").write_bytes(ForkingPickler.dumps(batch))
+        return batch
+
+    (batch,) = loader(samples(2), saving)
+    assert not multiprocessing.active_children()
+    assert is_intact(ForkingPickler.loads((tmp_path / "message").read_bytes()))
+    child = multiprocessing.get_context("fork").Process(target=batch["x"].fill, args=(9,))
+    child.start(), child.join()
+    assert is_intact(batch)
 
 
 def test_a_forked_child_and_its_parent_each_keep_their_view():
@@ -219,7 +298,7 @@ def test_a_worker_may_keep_batches_and_send_them_again():
         first.append(hc.collate(batch))
         return first[0], first[-1]
 
-    pairs = list(loader(samples(2 * outbox.MOST_BLOCKS + 20), remembering))
+    pairs = list(loader(samples(150), remembering))
     assert all(is_intact(old) and old["i"][0] == 0 and is_intact(new) for old, new in pairs)
 
 
@@ -339,17 +418,7 @@ def test_a_killed_trainer_leaves_nothing_behind(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_workers_of_later_epochs_inherit_the_compiled_code():
-    code = f"""
-        import sys, numpy as np, torch, halfcat as hc
-        from multiprocessing.reduction import ForkingPickler
-        reducers = dict(ForkingPickler._extra_reducers)
-        def collate(batch):
-            return "llvmlite" in sys.modules, hc.collate(batch)
-        data = [np.ones({LARGE}, np.float16)] * 2
-        torch.multiprocessing.set_start_method("fork")
-        loader = torch.utils.data.DataLoader(data, 2, num_workers=1, collate_fn=collate)
-        print([inherited for epoch in range(2) for inherited, _ in loader])
-        print("ml_dtypes" in sys.modules, reducers == ForkingPickler._extra_reducers)
-    """
-    assert run_python(code) == "[False, True]\nFalse True\n"
+def test_the_trainer_keeps_its_own_way_of_pickling():
+    before = dict(ForkingPickler._extra_reducers)
+    assert all(map(is_intact, loader(samples(4))))
+    assert ForkingPickler._extra_reducers == before

@@ -6,18 +6,21 @@ its last mapping, however the processes end. The worker keeps a descriptor. The 
 """
 
 import ctypes
+import errno
 import mmap
 import os
 import weakref
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-HUGE_PAGE = 2 * 1024 * 1024
+from halfcat.runtime.state import HUGE_PAGE
+
 #: Puts shared memory on huge pages even where the system's default does not. Linux 6.1 and later.
 MADV_COLLAPSE = 25
 #: How many messages may refer to one filling of a block. Further ones carry a copy.
-LOANS = 63
+LOANS = 62
 # The state of a loan. Only the worker writes SENT and only the receiver the others, so there is no lock.
 RETURNED, SENT, HELD = range(3)
 
@@ -28,12 +31,18 @@ Ticket = tuple[int, int, str]
 class Header(ctypes.Structure):
     """The start of a block: one cache line, so that the data is aligned."""
 
-    _fields_ = (("retired", ctypes.c_bool), ("loans", ctypes.c_uint8 * LOANS))
+    _fields_ = (
+        ("retired", ctypes.c_bool),  # the worker has given the block up, so no further loan will come
+        ("inherited", ctypes.c_bool),  # a forked child may have a view, whose end nobody will report
+        ("loans", ctypes.c_uint8 * LOANS),
+    )
 
 
 HEADER_BYTES = ctypes.sizeof(Header)
+_NO_VIEWS = bytes(HEADER_BYTES - 1)
 
 
+@cache
 def _libc(name: str, arity: int) -> Any:
     prototype = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * arity, use_errno=True)
     return prototype((name, ctypes.pythonapi))
@@ -50,12 +59,11 @@ def _map(*arguments: int) -> int:
 def size_for(nbytes: int) -> int:
     """The size of a block for ``nbytes``, rounded up so that batches of similar sizes share blocks."""
     needed = nbytes + HEADER_BYTES
-    power = 1 << (needed - 1).bit_length()
-    step = min(power, max(power // 8, HUGE_PAGE))
+    step = max(1 << needed.bit_length() >> 4, mmap.PAGESIZE)  # at most an eighth
     return -(-needed // step) * step
 
 
-class Block:
+class SharedBlock:
     """One process's mapping of a block. It lasts as long as this object."""
 
     def __init__(self, descriptor: int, ticket: Ticket) -> None:
@@ -69,20 +77,37 @@ class Block:
         weakref.finalize(self, unmap, self.address, self.size).atexit = False
         self.header = Header.from_address(self.address)
 
+    def is_free(self) -> bool:
+        """Whether no other process has, or is about to get, a view of it."""
+        return bytes(self.header)[1:] == _NO_VIEWS
+
+    def is_in_transit(self) -> bool:
+        """Whether a message that names the worker's descriptor has yet to be read."""
+        return SENT in bytes(self.header.loans)
+
+    def retire(self) -> None:
+        """In the worker: give the block up. If it is free, its pages go now, whoever still has it mapped."""
+        self.header.retired = True
+        if self.is_free():
+            os.ftruncate(self.ticket[1], HEADER_BYTES)
+
     @classmethod
-    def create(cls, size: int) -> "Block":
-        """Every page is reserved now, so a lack of memory is an OSError here and not a bus error later."""
+    def create(cls, size: int, last_descriptor: int) -> "SharedBlock":
+        """Every page is reserved now, so a lack of memory is an OSError here and not a bus error later.
+
+        So is a descriptor above ``last_descriptor``, which means that the process has few left.
+        """
         name = f"halfcat-{os.urandom(8).hex()}"
         descriptor = os.memfd_create(name)
         try:
+            if descriptor > last_descriptor:
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, size)
             block = cls(descriptor, (os.getpid(), descriptor, name))
             if size >= HUGE_PAGE:  # ten times as fast to make, map and free as small pages
-                for start in range(0, size, HUGE_PAGE):
-                    os.posix_fallocate(
-                        descriptor, start, 1
-                    )  # the kernel does not collapse a range without a page
+                for start in range(0, size, HUGE_PAGE):  # the kernel collapses only a range that has a page
+                    os.posix_fallocate(descriptor, start, 1)
                 _libc("madvise", 3)(block.address, size, MADV_COLLAPSE)
             os.posix_fallocate(descriptor, 0, size)
         except BaseException:
@@ -92,7 +117,7 @@ class Block:
         return block
 
     @classmethod
-    def open(cls, ticket: Ticket) -> "Block":
+    def open(cls, ticket: Ticket) -> "SharedBlock":
         process, number, name = ticket
         path = f"/proc/{process}/fd/{number}"
         if name not in os.readlink(path):

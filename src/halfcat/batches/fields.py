@@ -20,7 +20,6 @@ from halfcat.batches.results import (
     with_content,
 )
 from halfcat.core.shapes import Shape, padded_shape
-from halfcat.core.status import TINY_BYTES
 from halfcat.joins import stack
 from halfcat.padding import pad_stack
 
@@ -74,7 +73,7 @@ def _finished(result: Any, style: Style, outbox: Any) -> Any:
     if style.dtype and is_floating(result.dtype):
         dtype = dtype_in(style.to, style.dtype)
         result = result.to(dtype) if style.to == "torch" else result.astype(dtype)
-    if outbox and is_plain(result) and result.nbytes >= SHARED_BYTES:
+    if outbox and style.to == "torch" and is_plain(result) and result.nbytes >= SHARED_BYTES:
         return _into_new([result], Style(to=style.to), outbox)[0]
     return result
 
@@ -138,23 +137,13 @@ def arrays(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     """Stack or pad arrays or tensors. ``outbox`` is None outside a worker."""
     if style.fill is not None:
         samples = _with_like_empties(samples)
-    backend, dtype = backend_of(samples[0]), samples[0].dtype
+    backend = backend_of(samples[0])
     backend.note_slow_call()  # a loader is running, and many more will follow
     result = (_within_backend if backend.name == style.to else _between_backends)(samples, style, outbox)
-    if outbox:
-        # Pickling it would fail in a thread that nobody watches, and the trainer would wait for ever.
-        if getattr(result, "requires_grad", False):
-            raise RuntimeError("the samples require gradients, which cannot leave a worker: detach them")
-        if backend.loaded and is_numeric(dtype):
-            padded = style.fill is not None
-            outbox.prepare_next_workers(rehearse, backend.name, dtype, padded, style.dtype, style.to)
+    # Pickling it would fail in a thread that nobody watches, and the trainer would wait for ever.
+    if outbox and getattr(result, "requires_grad", False):
+        raise RuntimeError("the samples require gradients, which cannot leave a worker: detach them")
     return result
-
-
-def rehearse(backend: str, dtype: Any, padded: bool, cast: str | None, to: str) -> None:
-    """Load the code that such a field needs."""
-    sample = library(backend).zeros(TINY_BYTES, dtype=dtype, device="cpu")
-    arrays([sample, sample[:1] if padded else sample], Style(1 if padded else None, dtype=cast, to=to), None)
 
 
 def _packed(samples: Sequence[Any]) -> tuple[Any, bytes] | None:

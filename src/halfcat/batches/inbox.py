@@ -9,38 +9,43 @@ from typing import Any
 import numpy as np
 import torch
 
-from halfcat.batches.block import HEADER_BYTES, HELD, RETURNED, Block, Region, Ticket
+from halfcat.batches.block import HEADER_BYTES, HELD, RETURNED, Region, SharedBlock, Ticket
+from halfcat.core.shapes import Shape
+from halfcat.joins import cat
 
 #: A program that keeps more blocks than this gets copies. Trades a copy against running out of mappings.
 MOST_HELD = 1024
 
 _CPU = torch.device("cpu")
 # The loans that are in use here, by block and number.
-_held: dict[tuple[Ticket, int], Block] = {}
+_held: dict[tuple[Ticket, int], SharedBlock] = {}
 # Mappings kept for the next loan, by worker. They go when the DataLoader's iterator drops that Process.
-_mapped: dict[int, dict[Ticket, Block]] = {}
+_mapped: dict[int, dict[Ticket, SharedBlock]] = {}
 
 
-def _mapping(ticket: Ticket) -> Block:
+def _mapping(ticket: Ticket) -> SharedBlock:
     worker = ticket[0]
     if worker not in _mapped:
         process = next((child for child in multiprocessing.active_children() if child.pid == worker), None)
         if process is None:
-            return Block.open(ticket)
+            return SharedBlock.open(ticket)
         _mapped[worker] = {}
         weakref.finalize(process, _mapped.pop, worker, None)
     blocks = _mapped.get(worker, {})
-    for block in list(blocks.values()):
-        if block.header.retired:
-            blocks.pop(block.ticket, None)
-    if ticket not in blocks:
-        blocks[ticket] = Block.open(ticket)
-    return blocks[ticket]
+    block = blocks.get(ticket)
+    if block is None:
+        for old in list(blocks.values()):
+            if old.header.retired:
+                blocks.pop(old.ticket, None)
+        block = blocks[ticket] = SharedBlock.open(ticket)
+    return block
 
 
 def _give_back(ticket: Ticket, loan: int) -> None:
     if block := _held.pop((ticket, loan), None):
         block.header.loans[loan] = RETURNED
+        if block.header.retired:
+            _mapped.get(ticket[0], {}).pop(ticket, None)
 
 
 def borrowed(ticket: Ticket, loan: int, nbytes: int) -> np.ndarray:
@@ -67,15 +72,15 @@ def tensor_in(storage: torch.UntypedStorage, dtype: str, *place: Any) -> torch.T
     return torch.empty(0, dtype=getattr(torch, dtype), device=_CPU).set_(storage, *place)
 
 
-def last_of(*values: Any) -> Any:
-    """Lets a message hold calls that are made, as it is read, only for their effects."""
-    return values[-1]
+def array_from(raw: np.ndarray, shape: Shape, dtype: np.dtype, order: Any) -> np.ndarray:
+    """An array in private memory. One in the block would be shared with the trainer's forked children."""
+    return cat([np.ndarray(shape, dtype, raw, order=order)])
 
 
 def _before_fork() -> None:
     """The child gets views whose end nobody will report, so their blocks are never filled again."""
     for block in list(_held.values()):
-        block.header.retired = True
+        block.header.inherited = True
 
 
 def _in_child() -> None:

@@ -1,4 +1,4 @@
-"""A DataLoader worker's side: fills recycled blocks, and says how they and small tensors are pickled.
+"""A DataLoader worker's side: fills recycled blocks, and says how tensors and arrays are pickled.
 
 The reducers see storages and arrays, not batches, so a collate function may change, slice or rearrange
 what it was given. They are registered in workers only.
@@ -7,138 +7,83 @@ what it was given. They are registered in workers only.
 import ctypes
 import multiprocessing
 import os
+import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable
 from functools import cache
 from itertools import count
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor
 
 from halfcat.batches import inbox
-from halfcat.batches.block import HEADER_BYTES, LOANS, SENT, Block, Region, size_for
-from halfcat.batches.results import is_plain, name_of
+from halfcat.batches.block import HEADER_BYTES, LOANS, SENT, Region, SharedBlock
+from halfcat.batches.recycling import BlockPool
+from halfcat.batches.results import SHARED_BYTES, is_plain, name_of
 
 #: Storages up to this size go through the pipe, which for them costs less than new shared memory.
 INLINE_BYTES = 128 * 1024
-#: A worker's blocks, each a descriptor. Trades those against recycling for batches of many large fields.
-MOST_BLOCKS = 64
-#: A free block is released once this many requests have passed it over.
-PATIENCE = 256
+#: The share of the process's descriptors in use, beyond which no block is made for a field that the worker
+#: may keep, and for one that is being sent. The difference keeps batches moving while the worker hoards.
+KEPT_SHARE, SENT_SHARE = 3 / 4, 7 / 8
 
 Reduced = tuple[Any, ...]
 
+_pool = BlockPool()
+_regions: weakref.WeakValueDictionary[int, "SharedRegion"] = weakref.WeakValueDictionary()
 
-class Parcel(Region):
+
+class SharedRegion(Region):
     """The memory of one field: a block, or private memory where no block could be had."""
 
-    def __init__(self, owner: Block | np.ndarray, nbytes: int) -> None:
-        address = owner.address + HEADER_BYTES if isinstance(owner, Block) else owner.ctypes.data
-        super().__init__(owner, address, nbytes)
+    def __init__(self, nbytes: int, descriptor_share: float) -> None:
+        self.block: SharedBlock | None = _pool.take(nbytes, descriptor_share)
         self.loans = count()
+        if self.block:
+            super().__init__(self.block, self.block.address + HEADER_BYTES, nbytes)
+            weakref.finalize(self, _pool.give, self.block).atexit = False
+        else:
+            memory = np.empty(nbytes, np.uint8)
+            super().__init__(memory, memory.ctypes.data, nbytes)
 
     def __reduce__(self) -> Any:
         """It arrives as an array of bytes. Pickle asks once a message, however many views that holds."""
         loan = next(self.loans)
-        if loan >= LOANS or not isinstance(self.owner, Block) or self.owner.ticket[0] != os.getpid():
-            return self.as_bytes().copy().__reduce__()
-        self.owner.header.loans[loan] = SENT
-        return inbox.borrowed, (self.owner.ticket, loan, self.nbytes)
+        if self.block and loan < LOANS and self.block.ticket[0] == os.getpid():
+            self.block.header.loans[loan] = SENT
+            return inbox.borrowed, (self.block.ticket, loan, self.nbytes)
+        raw = self.as_bytes()
+        return (_snapshot(raw, "C") or raw).__reduce__()
 
 
-class _Entry(NamedTuple):
-    block: Block
-    parcel: Callable[[], Parcel | None]  # a weak reference to the latest
-    request: int
-
-    def is_needed(self) -> bool:
-        """Whether the descriptor is. The parcel is tested first, since it can be sent until it dies."""
-        return self.parcel() is not None or SENT in bytes(self.block.header.loans)
-
-    def is_free(self) -> bool:
-        return self.parcel() is None and not any(bytes(self.block.header))
-
-
-_entries: list[_Entry] = []  # the most recently filled is last
-_parcels: weakref.WeakValueDictionary[int, Parcel] = weakref.WeakValueDictionary()
-_requests, _lock = count(), threading.Lock()
-
-
-def _block_for(size: int, request: int) -> Block | None:
-    for entry in reversed(_entries):  # the newest is the likeliest to be in cache
-        if size <= entry.block.size <= 2 * size and entry.is_free():
-            _entries.remove(entry)
-            return entry.block
-    _forget(lambda entry: len(_entries) >= MOST_BLOCKS or entry.block.header.retired)
-    try:
-        return Block.create(size) if len(_entries) < MOST_BLOCKS else None
-    except OSError:  # out of memory or of descriptors
-        _forget(lambda entry: True)
+def _snapshot(array: np.ndarray, order: Any) -> SharedRegion | None:
+    """A block with the values that ``array`` has now, or None if there is no block to be had."""
+    region = SharedRegion(array.nbytes, SENT_SHARE)
+    if not region.block:
         return None
-
-
-def _forget(unwanted: Callable[[_Entry], bool]) -> None:
-    """Give up blocks, oldest first. One that the trainer holds lives on there."""
-    for entry in list(_entries):
-        if unwanted(entry) and not entry.is_needed():
-            entry.block.header.retired = True
-            _entries.remove(entry)
+    np.ndarray(array.shape, array.dtype, region.as_bytes(), order=order)[...] = array
+    return region
 
 
 def take(nbytes: int) -> np.ndarray:
-    """Uninitialised bytes that reach the trainer without a copy."""
-    with _lock:
-        request = next(_requests)
-        if _entries and _entries[0].request < request - PATIENCE:
-            _forget(lambda entry: entry.request < request - PATIENCE)
-        block = _block_for(size_for(nbytes), request)
-        parcel = Parcel(block or np.empty(nbytes, np.uint8), nbytes)
-        if block:
-            _entries.append(_Entry(block, weakref.ref(parcel), request))
-        _parcels[parcel.address] = parcel
-    return parcel.as_bytes()
-
-
-class _Call:
-    """Unpickles as the result of a call."""
-
-    def __init__(self, reduced: Reduced) -> None:
-        self.reduced = reduced
-
-    def __reduce__(self) -> Reduced:
-        return self.reduced
-
-
-_errands: list[_Call] = []
-
-
-@cache
-def prepare_next_workers(function: Callable[..., None], *arguments: Any) -> None:
-    """Have the trainer make this call once, so that the workers it forks next epoch inherit its effects."""
-    if multiprocessing.get_start_method() == "fork":
-        _errands.append(_Call((function, arguments)))
-
-
-def _with_errands(*reduced: Any) -> Reduced:
-    if not _errands:
-        return reduced
-    errands = _errands[:]
-    del _errands[: len(errands)]
-    return inbox.last_of, (*errands, _Call(reduced))
+    """Uninitialised bytes for a tensor that reaches the trainer without a copy."""
+    region = SharedRegion(nbytes, KEPT_SHARE)
+    _regions[region.address] = region
+    return region.as_bytes()
 
 
 def _reduce_storage(storage: torch.UntypedStorage) -> Reduced:
     if storage.device.type == "cpu" and not storage.is_shared():
         address, nbytes = storage.data_ptr(), storage.nbytes()
-        parcel = _parcels.get(address)
-        if parcel is not None and parcel.nbytes == nbytes:
-            return _with_errands(inbox.storage_over, (parcel,))
+        region = _regions.get(address)
+        if region is not None and region.nbytes == nbytes:
+            return inbox.storage_over, (region,)
         if nbytes <= INLINE_BYTES:
-            return _with_errands(inbox.storage_with, (ctypes.string_at(address, nbytes),))
+            return inbox.storage_with, (ctypes.string_at(address, nbytes),)
     return reduce_storage(storage)
 
 
@@ -150,21 +95,32 @@ def _reduce_tensor(tensor: torch.Tensor) -> Reduced:
     return inbox.tensor_in, (tensor.untyped_storage(), name_of(tensor.dtype), *place)
 
 
-def _reduce_array(array: np.ndarray) -> Reduced:
-    parcel: Any = array
-    while isinstance(parcel, np.ndarray):
-        parcel = parcel.base
-    if not isinstance(parcel, Parcel) or not array.size:
-        return _with_errands(*array.__reduce__())
-    offset = array.ctypes.data - parcel.address
-    return _with_errands(np.ndarray, (array.shape, array.dtype, parcel, offset, array.strides))
+@cache
+def _batch_queue() -> Any:
+    """The DataLoader's queue to the trainer, or None. torch shows it only to the worker's main function."""
+    innermost = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = [frame for frame, _ in traceback.walk_stack(innermost) if frame.f_code.co_name == "_worker_loop"]
+    return frames[0].f_locals.get("data_queue") if frames else None
+
+
+def _reduce_array(array: np.ndarray) -> Any:
+    """A copy, as pickle makes, with a block in place of the pipe.
+
+    A block can be opened only while the worker lives, which is certain only for the DataLoader's own queue.
+    """
+    is_large = array.nbytes >= SHARED_BYTES and array.dtype.isnative and is_plain(array)
+    if is_large and threading.current_thread() is getattr(_batch_queue(), "_thread", None):
+        order = "F" if np.isfortran(array) else "C"
+        if region := _snapshot(array, order):
+            return inbox.array_from, (region, array.shape, array.dtype, order)
+    return array.__reduce__()
 
 
 def _before_fork() -> None:
-    """A child of the worker may view any block, so none is filled again."""
-    _lock.acquire()
-    for entry in _entries:
-        entry.block.header.retired = True
+    """The child gets views whose end nobody will report, so their blocks are never filled again."""
+    for region in list(_regions.values()):
+        if region.block:
+            region.block.header.inherited = True
 
 
 @cache
@@ -172,10 +128,12 @@ def start() -> bool:
     """Register the reducers, and say whether the trainer can open this worker's blocks."""
     ForkingPickler.register(torch.UntypedStorage, _reduce_storage)
     ForkingPickler.register(torch.Tensor, _reduce_tensor)
-    ForkingPickler.register(np.ndarray, _reduce_array)
     trainer = multiprocessing.parent_process()
     # /proc guards a process's links alike, so this fails if the two have come to differ in their rights.
     if not (hasattr(os, "memfd_create") and trainer and os.path.exists(f"/proc/{trainer.pid}/exe")):
         return False
-    os.register_at_fork(before=_before_fork, after_in_parent=_lock.release, after_in_child=_lock.release)
+    _batch_queue()
+    ForkingPickler.register(np.ndarray, _reduce_array)
+    os.register_at_fork(before=_before_fork)
+    _pool.start()
     return True

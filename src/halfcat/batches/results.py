@@ -83,7 +83,6 @@ def worker_outbox() -> ModuleType | None:
 def _outbox() -> ModuleType:
     outbox = import_module("halfcat.batches.outbox")
     outbox.start()
-    outbox.prepare_next_workers(import_module, outbox.__name__)
     return outbox
 
 
@@ -102,10 +101,13 @@ def _typed(backend: str, raw: np.ndarray, shape: Shape, dtype: Any) -> Any:
 
 
 def allocate(shape: Shape, dtype: Any, to: str, source: str, outbox: Any) -> tuple[Any, Any]:
-    """A row-major array of backend ``to``, and one of backend ``source`` to fill it through and then drop."""
+    """A row-major array of backend ``to``, and one of backend ``source`` to fill it through and then drop.
+
+    In a worker, only a tensor is made in shared memory: torch shares what it sends, and NumPy copies it.
+    """
     dtype = dtype_in(to, dtype)
     nbytes = math.prod(shape) * dtype.itemsize
-    if outbox and nbytes >= SHARED_BYTES and outbox.start():
+    if outbox and to == "torch" and nbytes >= SHARED_BYTES and outbox.start():
         raw = outbox.take(nbytes)
         result = _typed(to, raw, shape, dtype)
         return result, result if source == to else _typed(source, raw, shape, dtype)
