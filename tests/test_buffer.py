@@ -1,6 +1,7 @@
 import copy
 import pickle
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -49,6 +50,63 @@ def test_torch_compile_can_run_a_loop_of_appends(any_path):
     buffer.append(torch.ones(1))
     step = torch.compile(lambda x: buffer.append(x * 2).sum(), backend="eager")
     assert [step(torch.ones(1)).item() for _ in range(3)] == [3, 5, 7]
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_appends_compile_whole_and_mix_with_plain_ones(window):
+    torch.compiler.reset()
+    buffer, views = hc.Buffer(1, window=window, dtype=torch.float16), []
+    step = torch.compile(lambda x: buffer.append(x * 2), backend="aot_eager", fullgraph=True)
+    inputs = [torch.full((2, 1, 3), float(i)) for i in range(24)]
+    for i, x in enumerate(inputs):
+        views.append(buffer.append(x * 2) if i in (12, 13, 18) else step(x))
+    for count, view in enumerate(views, 1):
+        assert_holds(view, (torch.cat(inputs[:count], 1) * 2).half()[:, -(window or 0) :])
+
+
+def test_a_buffer_can_be_made_in_a_compiled_function():
+    def whole(x):
+        buffer = hc.Buffer()
+        buffer.append(x), buffer.append(x + 1)
+        return buffer.data * len(buffer)
+
+    assert torch.compile(whole, backend="eager", fullgraph=True)(torch.ones(1)).tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("length", [4, 50_000])
+def test_threads_lose_no_append(backend, length):
+    def append(value):
+        x = backend.array(np.full((1, length), value))
+        return all((buffer.append(x)[-1] == value).all() and len(buffer.data) for _ in range(100))
+
+    buffer = hc.Buffer()
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(append, range(4)))
+    assert sorted(buffer.data[:, -1].tolist()) == sorted([0, 1, 2, 3] * 100)
+
+
+def test_a_large_window_has_little_spare_room():
+    buffer, x = hc.Buffer(window=64), np.ones((8, 1 << 18), np.uint8)
+    assert max(len(buffer.append(x).base) for _ in range(24)) == 85
+
+
+@pytest.mark.parametrize(
+    ("value", "path"), [(hc.Buffer(), "halfcat"), (hc.caffe2.TensorSpec((2,), "f2"), "halfcat.caffe2")]
+)
+def test_pickles_name_a_public_path_and_a_version(value, path):
+    stored = pickle.dumps(value, 0)
+    assert f"c{path}\n{type(value).__name__}\n".encode() in stored and repr(pickle.loads(stored)) == repr(
+        value
+    )
+    with pytest.raises(ValueError, match="newer halfcat"):
+        value.__setstate__(value.__getstate__() | {"version": 2})
+
+
+def test_a_buffer_can_be_copied_under_autocast():
+    buffer = hc.Buffer()
+    with torch.autocast("cpu"):
+        buffer.append(torch.ones(2).half())
+        assert copy.copy(buffer).append(torch.ones(1).half()).tolist() == [1] * 3
 
 
 def test_a_first_append_compiles_whole():

@@ -32,6 +32,7 @@ __all__ = [
 
 _CHANNEL_AXIS = {"NCHW": 1, "NHWC": 3}
 _INFO_BYTES, _MAX_INFO = 4, 2**31 - 1
+_PICKLE_VERSION = 1
 
 
 class TensorSpec(NamedTuple):
@@ -39,6 +40,13 @@ class TensorSpec(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: Any
+
+    def __getstate__(self) -> dict[str, int]:
+        return {"version": _PICKLE_VERSION}
+
+    def __setstate__(self, state: dict[str, int]) -> None:
+        if state["version"] > _PICKLE_VERSION:
+            raise ValueError(f"this TensorSpec was pickled by a newer halfcat, in format {state['version']}")
 
 
 class Cost(NamedTuple):
