@@ -30,7 +30,7 @@ def test_lengths_and_strides(ufunc, half, rng, same):
         ufunc(*inputs, out=tuple(whole[:: steps[2]][5 : 5 + count] for whole in wholes))
         return (*wholes, *(results if ufunc.nout > 1 else [results]))
 
-    counts = [70_001, 0, 1, 15, 16, 31, 32, 33, 63, 64, 65, 100, 511, 513, 1055]
+    counts = [70_001, 0, 1, 15, 16, 31, 32, 33, 63, 64, 65, 97, 257, 511, 513, 1055]
     layouts = [(1, 1, 1), (2, 1, 1), (1, -1, 1), (1, 1, 3), (-3, 2, -2)]
     same(*(partial(call, count, steps) for count in counts for steps in layouts), reaches=ufunc.__name__)
 

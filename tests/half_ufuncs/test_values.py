@@ -61,7 +61,7 @@ def test_errors_of_single_values(loop, half, rng, same):
     if len(inputs) == 1:
         cases += [(value,) for value in EVERY[rng.integers(61) :: 61].view(half)]
     fills_table = partial(ufunc, *(np.ones(len(EVERY), values.dtype) for values in choices))
-    calls = (partial(ufunc, *(np.full(64, value) for value in case)) for case in cases)
+    calls = (partial(ufunc, *(np.full(256, value) for value in case)) for case in cases)
     same(fills_table, *calls, reaches=ufunc.__name__)
 
 

@@ -11,7 +11,6 @@ from numpy.lib.introspect import opt_func_info
 
 from halfcat.core.table import FLOAT16, KIND_NAMES
 from halfcat.jit import loader
-from halfcat.jit.unit import Unit
 from halfcat.kernels.ufuncs.state import ARITHMETIC, FORMULAS, MAX_LOOPS, WIDTHS, HalfKernels, Loop
 from halfcat.runtime import control
 from halfcat.ufuncs import slots
@@ -22,25 +21,23 @@ TABLES = (
     *("deg2rad", "rad2deg", "degrees", "radians"),
 )
 PRODUCTS = ("matmul", "matvec", "vecmat", "vecdot")
-#: Fewer elements than this go to NumPy's loop, which costs less to start.
-SMALLEST = 16
-#: The same for the functions that take NumPy about a nanosecond for each element, and for bfloat16.
-SMALLEST_IF_CHEAP = 64
-
-#: Elements, or multiplications, in about 5 µs of a simple kernel.
+#: Elements in about 5 µs of a simple kernel.
 GRAIN = 1 << 16
 
+_EXTREMES = ("maximum", "minimum", "fmax", "fmin")
 _COSTLY = (
-    *("floor_divide", "remainder", "fmod", "divmod"),
-    "hypot",
-    "power",
-    "arctan2",
-    "logaddexp",
-    "logaddexp2",
+    *("floor_divide", "remainder", "fmod", "divmod", "hypot", "power", "arctan2", "logaddexp", "logaddexp2"),
+    *TABLES,
 )
-_CHEAP = ("equal", "not_equal", "absolute", "negative", "copysign", "sign", "signbit")
+_BITWISE = (
+    *("absolute", "fabs", "negative", "copysign", "sign", "signbit", "isnan", "isinf", "isfinite"),
+    *("equal", "not_equal", "logical_not", "logical_and", "logical_or", "logical_xor"),
+)
 _UNITS = "halfcat.kernels.ufuncs.units"
 _loops, _positions = (Loop * MAX_LOOPS)(), count()
+
+#: The fields of a Loop, where a string stands for the address of that driver.
+Fields = dict[str, Any]
 
 
 class Replacement(NamedTuple):
@@ -54,81 +51,75 @@ def _function(address: int) -> Any:
     return ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(address)
 
 
-@cache
-def _drivers() -> dict[str, int]:
-    control.start()
-    loader.publish("halfcat_ufunc_loops", _loops)
-    return loader.link(Unit(_UNITS, "drivers_unit"))
+def _smallest(name: str, kind: int) -> int:
+    """How many elements the original loop computes in the 70 ns that halfcat's takes to start."""
+    if name in _BITWISE:
+        return 96 if kind == FLOAT16 and name not in ("negative", "absolute") else 256
+    return 32 if kind == FLOAT16 or name in _COSTLY or name in _EXTREMES else 96
 
 
-def _elementwise(name: str, types: str, kind: int) -> dict[str, Any]:
-    """The fields of a Loop. A string stands for a driver's address."""
+def _elementwise(name: str, types: str, kind: int) -> Fields:
     chars = types.replace("->", "")
-    cheap = kind != FLOAT16 or name in _CHEAP or name.startswith(("is", "logical"))
-    fields: dict[str, Any] = {
+    fields: Fields = {
         "entry": "enter_ufunc",
         "run": "run_table" if name in TABLES else "run_elementwise",
-        "smallest": SMALLEST_IF_CHEAP if cheap else SMALLEST,
         "part": "elementwise_part",
-        "grain": GRAIN // 8 if name in TABLES or name in _COSTLY else GRAIN,
+        "smallest": _smallest(name, kind),
+        "grain": GRAIN // 4 if name in _COSTLY else GRAIN,
         "raises": name in ARITHMETIC,
         "inputs": types.index("-"),
         "operands": len(chars),
         "widths": tuple(WIDTHS[char] for char in chars),
     }
-    if name in ("maximum", "minimum", "fmax", "fmin"):
+    if name in _EXTREMES:
         fields |= {"reduce": "reduce_extreme", "least": "min" in name, "skips_nan": name.startswith("f")}
     elif name == "add" and kind == FLOAT16:
         fields["reduce"] = "reduce_sum"
     return fields
 
 
-def _candidates(kind: int, kernels: HalfKernels) -> Iterator[tuple[str, slots.Slot | None, dict[str, Any]]]:
-    find = slots.float16_slot if kind == FLOAT16 else slots.bfloat16_slot
-    dispatched = opt_func_info(signature="float16") if kind == FLOAT16 else {}
-    # NumPy has vector code for these on this CPU. Some releases list cos and yet do not use theirs.
-    fast = {name for name, targets in dispatched.items() if "baseline" not in targets["ee"]["current"]}
+def _fast_already() -> set[str]:
+    """The float16 ufuncs for which NumPy has vector code on this CPU."""
+    return {
+        name
+        for name, loops in opt_func_info(signature="float16").items()
+        if any("baseline" not in targets["current"] for targets in loops.values())
+    }
+
+
+def _candidates(kind: int, kernels: HalfKernels) -> Iterator[tuple[str, slots.Slot | None, Fields]]:
+    find, fast = (slots.float16_slot, _fast_already()) if kind == FLOAT16 else (slots.bfloat16_slot, set())
     formulas = dict(zip(FORMULAS, kernels.formulas, strict=True))
-    lookup = formulas.pop(("lookup", "e->e"))
-    for (name, types), formula in (formulas | {(name, "e->e"): lookup for name in TABLES}).items():
-        if name not in fast - {"cos"}:
-            fields = _elementwise(name, types, kind) | {"formula": formula, "only_contiguous": name in fast}
-            yield name, find(getattr(slots.umath, name), types), fields
-    dots = {"part": "dots_part", "grain": 2 * GRAIN}
+    formulas |= dict.fromkeys(((name, "e->e") for name in TABLES), formulas.pop(("lookup", "e->e")))
+    for (name, types), formula in formulas.items():
+        if name not in fast:
+            slot = find(getattr(slots.umath, name), types)
+            yield name, slot, _elementwise(name, types, kind) | {"formula": formula}
     float32, data = slots.builtin_loop(np.matmul, "ff->f")
+    products = {"part": "dots_part", "grain": 2 * GRAIN, "float32": float32, "float32_data": data}
     for name in PRODUCTS if kind == FLOAT16 else ():  # NumPy multiplies bfloat16 matrices as float32
-        if hasattr(np, name):
-            fields = {"entry": "enter_ufunc", "run": f"run_{name}", "float32": float32, "float32_data": data}
-            yield name, find(getattr(np, name), "ee->e"), dots | fields
-    for name in slots.ARRFUNCS:
-        fields = {
-            "entry": "enter_dot" if name == "dot" else "enter_arg",
-            "least": name == "argmin",
-            "smallest": SMALLEST if kind == FLOAT16 else SMALLEST_IF_CHEAP,
-        }
-        yield name, slots.dtype_slot(np.dtype(KIND_NAMES[kind]), name), dots | fields
+        slot = find(getattr(np, name), "ee->e") if hasattr(np, name) else None
+        yield name, slot, products | {"entry": "enter_ufunc", "run": f"run_{name}"}
+    dtype = np.dtype(KIND_NAMES[kind])
+    yield "dot", slots.dtype_slot(dtype, "dot"), products | {"entry": "enter_dot"}
+    for name in ("argmax", "argmin"):
+        yield name, slots.dtype_slot(dtype, name), {"entry": "enter_arg", "least": name == "argmin"}
 
 
 @cache
 def replacements(kind: int) -> list[Replacement]:
     """Load the code for a half type, and prepare a Loop for each function. NumPy is not changed yet."""
-    drivers, kernels, prepared = _drivers(), loader.keep_forever(HalfKernels()), []
-    _function(loader.link(Unit(_UNITS, "half_unit", (kind,)))["list_kernels"])(ctypes.addressof(kernels))
+    control.start()
+    loader.publish("halfcat_ufunc_loops", _loops)
+    drivers, kernels, prepared = loader.load(_UNITS, "drivers_unit"), loader.keep_forever(HalfKernels()), []
+    _function(loader.load(_UNITS, "half_unit", kind)["list_kernels"])(ctypes.addressof(kernels))
+    common = {"task": "run_task", "kind": kind, "kernels": ctypes.pointer(kernels)}
+    trampoline = _function(drivers["trampoline"])
     for name, slot, fields in list(_candidates(kind, kernels)):
         if slot:
-            position = next(_positions)
-            _loops[position] = Loop(
-                original=slot.original,
-                takes_context=slot.takes_context,
-                task=drivers["run_task"],
-                kind=kind,
-                kernels=ctypes.pointer(kernels),
-                **{
-                    field: drivers[value] if isinstance(value, str) else value
-                    for field, value in fields.items()
-                },
-            )
-            prepared.append(
-                Replacement(name, slot, _loops[position], _function(drivers["trampoline"])(position))
-            )
+            loop = _loops[position := next(_positions)]
+            loop.original, loop.takes_context = slot.original, slot.takes_context
+            for field, value in (common | fields).items():
+                setattr(loop, field, drivers[value] if isinstance(value, str) else value)
+            prepared.append(Replacement(name, slot, loop, trampoline(position)))
     return prepared

@@ -18,7 +18,7 @@ umath = np._core._multiarray_umath  # type: ignore[attr-defined]
 
 # Positions in the tables of NumPy's C API, and in PyArray_ArrFuncs, which are fixed for NumPy 2.
 _REPLACE_LOOP, _GET_ARRFUNCS = 30, 365
-ARRFUNCS = {"argmax": 26, "dot": 27, "argmin": 46}
+_ARRFUNCS = {"argmax": 26, "dot": 27, "argmin": 46}
 
 _open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -118,4 +118,4 @@ def bfloat16_slot(ufunc: np.ufunc, types: str) -> Slot | None:
 
 
 def dtype_slot(dtype: np.dtype, name: str) -> Slot:
-    return _word_slot(_api(umath._ARRAY_API, _GET_ARRFUNCS, c_void_p, py_object)(dtype) + 8 * ARRFUNCS[name])
+    return _word_slot(_api(umath._ARRAY_API, _GET_ARRFUNCS, c_void_p, py_object)(dtype) + 8 * _ARRFUNCS[name])

@@ -12,14 +12,19 @@ from halfcat.core.table import words
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive, words_at
 from halfcat.jit.system import atomic_load, atomic_or, call, ceil_div, extern, imin, memcpy
-from halfcat.kernels.simd.vectors import load, store
+from halfcat.kernels.simd.lanes import whole_spans
+from halfcat.kernels.simd.vectors import integers, load, offset, store
 from halfcat.kernels.ufuncs.state import FE_ERRORS, MAX_LOOPS, OPERANDS, WIDTHS, Loop
 from halfcat.runtime.state import Atomic
 
 #: The most arguments that a replaced function needs.
 ARGUMENTS = 6
+#: Shorter rows go to NumPy's own ``argmax``, ``argmin`` and ``dot``.
+SHORTEST = 32
 #: Elements of a strided operand that are copied at a time. Trades calls against stack space.
 STAGED = 512
+#: Halves that fill the smallest vector register.
+GATHERED = 8
 
 
 class Call(Structure):
@@ -105,8 +110,19 @@ def _trampoline(position: int, builder: ir.IRBuilder, *args: ir.Value) -> ir.Val
     name, module = "halfcat_ufunc_loops", builder.module
     loops = module.globals.get(name) or ir.GlobalVariable(module, ir.IntType(8), name)
     loop = builder.add(builder.ptrtoint(loops, WORD), WORD(position * sizeof(Loop)))
-    prototype = ir.FunctionType(WORD, [WORD] * (ARGUMENTS + 1))
-    return builder.call(builder.inttoptr(load(builder, loop, WORD), prototype.as_pointer()), [*args, loop])
+
+    def field(name: str) -> ir.Value:
+        return load(builder, builder.add(loop, WORD(getattr(Loop, name).offset)), WORD)
+
+    def go_to(name: str, *arguments: ir.Value) -> ir.Value:
+        prototype = ir.FunctionType(WORD, [WORD] * len(arguments))
+        return builder.call(builder.inttoptr(field(name), prototype.as_pointer()), arguments)
+
+    with builder.if_then(builder.icmp_signed("!=", field("smallest"), WORD(0))):
+        dimensions = builder.select(builder.trunc(field("takes_context"), ir.IntType(1)), args[2], args[1])
+        with builder.if_then(builder.icmp_signed("<", load(builder, dimensions, WORD), field("smallest"))):
+            builder.ret(go_to("original", *args))
+    return go_to("entry", *args, loop)
 
 
 _trampolines = functions("trampolines", [(ARGUMENTS, partial(_trampoline, i)) for i in range(MAX_LOOPS)])
@@ -124,10 +140,7 @@ def trampoline(position: int) -> int:
 @compiled
 def enter_ufunc(a: int, b: int, c: int, d: int, e: int, unused: int, address: int) -> int:
     """``(args, dimensions, steps, data)``, after a ``context`` if the loop takes one."""
-    loop = as_loop(address)
-    if words_at(c if loop.takes_context else b)[0] < loop.smallest:
-        return call(loop.original, a, b, c, d, e)
-    job = new_call()
+    loop, job = as_loop(address), new_call()
     job.loop, job.context = loop, a
     if loop.takes_context:
         job.args, job.dimensions, job.steps, job.data = b, c, d, e
@@ -180,10 +193,27 @@ def _move_each(builder: ir.IRBuilder, *args: ir.Value) -> None:
             store(builder, builder.add(target, builder.mul(loop.index, target_step)), value)
 
 
+def gather(builder: ir.IRBuilder, addresses: list[ir.Value], width: int) -> ir.Value:
+    """A vector of the integers at these addresses. Most CPUs' own gather instruction is slower."""
+    vector = ir.Constant(integers(width, len(addresses)), ir.Undefined)
+    for lane, address in enumerate(addresses):
+        vector = builder.insert_element(vector, load(builder, address, vector.type.element), WORD(lane))
+    return vector
+
+
+@primitive
+def _gather_halves(builder: ir.IRBuilder, target: Any, source: Any, step: Any, count: Any) -> None:
+    for span in whole_spans(builder, count, GATHERED):
+        first = builder.add(source, builder.mul(span.start, step))
+        span.store(target, gather(builder, [offset(builder, first, i, step) for i in range(GATHERED)], 2))
+
+
 @compiled
 def move(target: int, target_step: int, source: int, source_step: int, count: int, width: int) -> None:
     """Copy elements of ``width`` bytes between a strided row and a buffer."""
     if target_step == source_step:
         memcpy(target, source, count * width)
-    else:
-        _move_each(target, target_step, source, source_step, count, width)
+        return
+    done = count & -GATHERED if target_step == width == 2 else 0
+    _gather_halves(target, source, source_step, done)
+    _move_each(target + 2 * done, target_step, source + done * source_step, source_step, count - done, width)

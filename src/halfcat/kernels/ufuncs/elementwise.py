@@ -34,6 +34,8 @@ from halfcat.kernels.ufuncs.state import ARITHMETIC, OPERANDS, WIDTHS
 DOUBTS = 16
 #: If a vector has more doubtful lanes, one call of NumPy's loop for all of it costs less than one for each.
 FEW_LANES = 4
+#: Strided elements that take about 5 µs to copy.
+STRIDED_GRAIN = 1 << 14
 EVERY_LANE = (1 << LANES) - 1
 BUFFER_BYTES = STAGED * max(WIDTHS.values())
 
@@ -69,8 +71,9 @@ def write_kernel(kind: int, name: str, types: str, builder: ir.IRBuilder, rows: 
     start, end, raised, table = (
         load(builder, field(name), WORD) for name in ("start", "end", "raised", "table")
     )
-    context, listed = Context(builder, kind, raised, table), Variable(builder, WORD(0))
+    listed = Variable(builder, WORD(0))
     with cgutils.for_range_slice(builder, start, end, WORD(LANES)) as (first, _):
+        context = Context(builder, kind, raised, table, builder.add(at[0], builder.mul(first, steps[0])))
         operands: list[Any] = []
         for i, char in enumerate(inputs):
             read_ahead(builder, address := builder.add(at[i], builder.mul(first, steps[i])))
@@ -142,13 +145,21 @@ def run_kernel(job: Call, rows: Rows, count: int) -> None:
 
 
 @compiled
+def strided_operands(job: Call) -> int:
+    """A bit for each operand that is neither contiguous nor a scalar."""
+    strided = 0
+    for i in range(job.loop.operands):
+        strided |= (job.steps[i] != job.loop.widths[i] and job.steps[i] != 0) << i
+    return strided
+
+
+@compiled
 def elementwise_part(address: int, start: int, end: int) -> int:
     """Strided operands, and a last part of a vector, go through buffers."""
     job = as_call(address)
-    loop, rows, buffers, strided = job.loop, new_rows(), address_of(new_buffers()), 0
+    loop, rows, buffers, strided = job.loop, new_rows(), address_of(new_buffers()), strided_operands(job)
     for i in range(loop.operands):
         rows.steps[i] = loop.widths[i] if job.steps[i] else 0
-        strided |= (rows.steps[i] != job.steps[i]) << i
     while start < end:
         count, staged = imin(end - start, STAGED) if strided else end - start, strided
         if count < LANES:
@@ -200,5 +211,5 @@ def run_elementwise(address: int) -> int:
         return forward_whole(job)
     tally(loop, count)
     forward_part(job, job.args, job.steps, 0, 0)  # some loops clear the flags that a cast has raised
-    in_parallel(loop, job, count, loop.grain)
+    in_parallel(loop, job, count, imin(loop.grain, STRIDED_GRAIN) if strided_operands(job) else loop.grain)
     return 0

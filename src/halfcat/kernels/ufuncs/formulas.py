@@ -14,9 +14,10 @@ from llvmlite import ir
 from halfcat.jit.structs import WORD
 from halfcat.kernels.math import formulas as shared
 from halfcat.kernels.simd.halves import HAS_HALF_CONVERSION
-from halfcat.kernels.simd.lanes import SIGN
-from halfcat.kernels.simd.vectors import LANES, integers, intrinsic, repeated, splat
+from halfcat.kernels.simd.lanes import HALF, SIGN
+from halfcat.kernels.simd.vectors import LANES, load, offset, repeated
 from halfcat.kernels.ufuncs import estimates
+from halfcat.kernels.ufuncs.calls import gather
 from halfcat.kernels.ufuncs.operands import Halves, Lanes
 
 Result = tuple[Any, ...]
@@ -38,7 +39,7 @@ def sqrt(a: Halves) -> Result:
 
 
 def to_integer(intrinsic: str, a: Halves) -> Result:
-    return a.context.rounded(a.value.call(intrinsic)).bits, False
+    return a.context.rounded(a.value.call(intrinsic).call("copysign", a.value)).bits, False
 
 
 def sign(a: Halves) -> Result:
@@ -117,13 +118,10 @@ def heaviside(a: Halves, b: Halves) -> Result:
 
 def lookup(a: Halves) -> Result:
     """An entry of the table has the result in its lower half, and the flags that it may raise above."""
-    builder, entries = a.bits.builder, integers(4, LANES)
-    offsets = (a.bits.convert("zext", 8) << 2).value
-    pointers = ir.VectorType(entries.element.as_pointer(), LANES)
-    addresses = builder.inttoptr(builder.add(repeated(builder, a.context.table), offsets), pointers)
-    args = addresses, entries.element(4), (a.bits == a.bits).value, splat(entries, 0)
-    found = Lanes(builder, intrinsic(builder, f"masked.gather.{{}}.v{LANES}p0", entries, entries, *args))
-    lacking = builder.trunc(builder.shl(builder.not_(a.context.raised), WORD(16)), entries.element)
+    builder, row = a.bits.builder, a.context.first_input
+    halves = (builder.zext(load(builder, offset(builder, row, i, 2), HALF), WORD) for i in range(LANES))
+    found = Lanes(builder, gather(builder, [offset(builder, a.context.table, 4, i) for i in halves], 4))
+    lacking = builder.trunc(builder.shl(builder.not_(a.context.raised), WORD(16)), found.value.type.element)
     return found.convert("trunc", 2), found & Lanes(builder, repeated(builder, lacking)) != 0
 
 

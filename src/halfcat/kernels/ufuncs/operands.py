@@ -78,8 +78,9 @@ class Context:
 
     builder: ir.IRBuilder
     kind: int
-    raised: ir.Value  # the floating-point flags that are set already
-    table: ir.Value
+    raised: ir.Value = None  # the floating-point flags that are set already
+    table: ir.Value = None
+    first_input: ir.Value = None  # the address of its vector
 
     def lacks(self, flag: int) -> Lanes:
         missing = self.builder.icmp_unsigned("==", self.builder.and_(self.raised, WORD(flag)), WORD(0))

@@ -18,6 +18,7 @@ from halfcat.kernels.simd.halves import widen
 from halfcat.kernels.simd.lanes import HALF, INFINITY, SIGN, read_ahead, spans
 from halfcat.kernels.simd.vectors import LANES, Variable, any_lane, floats, integers, lanewise, splat
 from halfcat.kernels.ufuncs.calls import (
+    SHORTEST,
     STAGED,
     Call,
     as_call,
@@ -188,7 +189,7 @@ def place(matrix: Matrix, at: int, row: int, col: int) -> None:
 def enter_dot(a: int, a_step: int, b: int, b_step: int, out: int, depth: int, address: int) -> int:
     """``dotfunc`` of a dtype's ``PyArray_ArrFuncs``, without its last argument, which NumPy gives as null."""
     loop, dots = as_loop(address), new_dots()
-    if depth < loop.smallest:
+    if depth < SHORTEST:
         return call(loop.original, a, a_step, b, b_step, out, depth, 0)
     tally(loop, depth)
     place(dots.a, a, 0, a_step)

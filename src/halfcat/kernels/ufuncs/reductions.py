@@ -13,6 +13,7 @@ from halfcat.kernels.simd.halves import narrow, widen
 from halfcat.kernels.simd.lanes import HALF, INFINITY, SIGN, Span, accumulate, read_ahead, spans
 from halfcat.kernels.simd.vectors import LANES, Variable, integers, intrinsic, offset, repeated, shuffle
 from halfcat.kernels.ufuncs.calls import (
+    SHORTEST,
     STAGED,
     as_call,
     as_loop,
@@ -110,7 +111,7 @@ def write_extreme(kind: int, builder: ir.IRBuilder, *args: ir.Value) -> ir.Value
     best, places = (Variable(builder, direction.like(value).value) for value in (-SIGN, 0))
     for span in spans(builder, count):
         read_ahead(builder, span.address(row, HALF))
-        x = Halves(Context(builder, kind, WORD(0), WORD(0)), Lanes(builder, span.load(row)))
+        x = Halves(Context(builder, kind), Lanes(builder, span.load(row)))
         rank = (x.rank * direction).unless(x.is_nan, nan_rank)
         if span.mask is not None:
             rank = rank.unless(~Lanes(builder, span.mask), -SIGN)
@@ -155,7 +156,7 @@ def reduce_extreme(address: int) -> int:
 def enter_arg(row: int, count: int, result: int, array: int, unused: int, spare: int, address: int) -> int:
     """``argmax`` and ``argmin`` of a dtype's ``PyArray_ArrFuncs``."""
     loop, best, start = as_loop(address), -SIGN, 0
-    if count < loop.smallest:
+    if count < SHORTEST:
         return call(loop.original, row, count, result, array)
     tally(loop, count)
     while start < count and best != NAN_RANK:

@@ -48,7 +48,7 @@ class Loop(Structure):
 
     _fields_ = (
         *words("entry"),  # takes the arguments of the replaced function
-        *words("smallest"),  # fewer elements go straight to the original
+        *words("smallest"),  # a ufunc with fewer elements goes straight to the original
         *words("original"),
         *words("takes_context"),  # whether it is an ArrayMethod's loop, which has one more argument in front
         *words("run", "reduce"),  # drivers, which take a Call; `reduce` may be 0
@@ -59,7 +59,6 @@ class Loop(Structure):
         *words("kind"),
         ("kernels", POINTER(HalfKernels)),
         *words("least", "skips_nan"),  # which extreme is looked for
-        *words("only_contiguous"),  # whether the original's results may depend on the strides
         *words("table", "looked_up"),  # the table's address, and the elements seen while there was none
         ("filling", Atomic),
         *words("float32", "float32_data"),  # NumPy's float32 matmul

@@ -48,8 +48,6 @@ def run_table(address: int) -> int:
     """The table is filled, by one thread, once NumPy has spent as long on the function as that takes."""
     job = as_call(address)
     loop = job.loop
-    if loop.only_contiguous and (job.steps[0] != 2 or job.steps[1] != 2):
-        return forward_whole(job)
     if loop.table == 0:
         loop.looked_up += job.dimensions[0]
         table = (
