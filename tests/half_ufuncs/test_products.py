@@ -19,6 +19,7 @@ def layouts(x):
     [
         *[(33, 50, 21), (1, 100, 70), (70, 100, 1), (1, 2500, 1), (40, 1, 40), (4, 4, 4), (700, 5, 1)],
         *[(1030, 7, 3), (3, 7, 1030), (3, 2100, 5), (1025, 2, 1025), (2, 1030, 1030), (3000, 100, 1)],
+        *[(40_000, 5, 3), (1, 600, 1100)],
     ],
     ids=str,
 )
@@ -75,7 +76,7 @@ def test_dot(half, rng, same):
 def test_errors_and_special_values(x, y, cols, same):
     a, b = np.full((21, 40), -0.0, np.float16), np.ones((cols, 40), np.float16).T
     a[-1, -1], b[-1, -1] = x, y
-    same(lambda: a @ b, reaches="matmul")
+    same(lambda: a @ b, lambda: a[-1] @ np.tile(b, 45), reaches="matmul")
 
 
 @pytest.mark.parametrize("cols", [1, 30])

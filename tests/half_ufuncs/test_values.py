@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import halfcat as hc
+from halfcat.backends.numpy import slots
 from halfcat.core.table import BFLOAT16, FLOAT16
 from halfcat.kernels.ufuncs.state import FORMULAS
-from halfcat.ufuncs import loops, slots
+from halfcat.ufuncs import loops
 
 EVERY = np.arange(1 << 16, dtype=np.uint16)
 LOOPS = [*(loop for loop in FORMULAS if loop[0] != "lookup"), *((name, "e->e") for name in loops.TABLES)]
@@ -29,6 +30,8 @@ def loop(request, half):
     name, types = request.param
     with hc.options(delegate=False):
         replaced = {r.name for r in loops.replacements(FLOAT16 if half == np.float16 else BFLOAT16)}
+    if types == "el->e" and half != np.float16 and not slots.bfloat16_slot(np.ldexp, types):
+        pytest.skip("older ml_dtypes has no such loop")
     if name not in replaced:
         in_float32 = ("clip", "degrees", "radians")
         assert name in ((*loops.TABLES, "absolute") if half == np.float16 else in_float32)

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.introspect import opt_func_info
 
+from halfcat.backends.numpy import internals, slots
 from halfcat.core.table import FLOAT16, KIND_NAMES
-from halfcat.jit import loader
+from halfcat.errors import KernelsUnavailable
+from halfcat.jit.unit import Unit
 from halfcat.kernels.ufuncs.state import ARITHMETIC, FORMULAS, MAX_LOOPS, WIDTHS, HalfKernels, Loop
 from halfcat.runtime import control
-from halfcat.ufuncs import slots
 
 TABLES = (
     *("sin", "cos", "tan", "sinh", "cosh", "tanh", "arcsin", "arccos", "arctan", "arcsinh", "arccosh"),
@@ -106,16 +107,26 @@ def _candidates(kind: int, kernels: HalfKernels) -> Iterator[tuple[str, slots.Sl
         yield name, slots.dtype_slot(dtype, name), {"entry": "enter_arg", "least": name == "argmin"}
 
 
+def units(kind: int) -> list[Unit]:
+    return [*control.UNITS, Unit(_UNITS, "drivers_unit"), Unit(_UNITS, "half_unit", (kind,))]
+
+
 @cache
 def replacements(kind: int) -> list[Replacement]:
-    """Load the code for a half type, and prepare a Loop for each function. NumPy is not changed yet."""
+    """Link the code for a half type, and prepare a Loop for each function. NumPy is not changed yet."""
+    from halfcat.jit import loader
+
+    internals.probe()
     control.start()
     loader.publish("halfcat_ufunc_loops", _loops)
-    drivers, kernels, prepared = loader.load(_UNITS, "drivers_unit"), loader.keep_forever(HalfKernels()), []
-    _function(loader.load(_UNITS, "half_unit", kind)["list_kernels"])(ctypes.addressof(kernels))
+    drivers, half = map(loader.link, units(kind)[-2:])
+    kernels, prepared = loader.keep_forever(HalfKernels()), []
+    _function(half["list_kernels"])(ctypes.addressof(kernels))
+    with KernelsUnavailable.instead_of_errors(f"the loops of NumPy {np.__version__} cannot be replaced"):
+        candidates = list(_candidates(kind, kernels))
     common = {"task": "run_task", "kind": kind, "kernels": ctypes.pointer(kernels)}
     trampoline = _function(drivers["trampoline"])
-    for name, slot, fields in list(_candidates(kind, kernels)):
+    for name, slot, fields in candidates:
         if slot:
             loop = _loops[position := next(_positions)]
             loop.original, loop.takes_context = slot.original, slot.takes_context

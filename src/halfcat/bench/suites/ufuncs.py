@@ -8,12 +8,13 @@ import numpy as np
 
 import halfcat as hc
 from halfcat import ufuncs
+from halfcat.backends.numpy import slots
 from halfcat.bench.inputs import dtype_in, same_bits
 from halfcat.bench.measure import Call, Case, Contest, Row, Settings, Target, wall_clock
 from halfcat.bench.suites.math import close
 from halfcat.core.table import BFLOAT16, FLOAT16
 from halfcat.kernels.ufuncs.state import FORMULAS
-from halfcat.ufuncs import loops, slots
+from halfcat.ufuncs import loops
 
 LARGE = 100_000
 SIZES, QUICK_SIZES = (4, 64, LARGE, 1_000_000), (4, LARGE)

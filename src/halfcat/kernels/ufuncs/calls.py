@@ -74,15 +74,18 @@ def run_task(address: int, task: int) -> int:
 
 
 @compiled
-def in_parallel(loop: Loop, context: Any, count: int, size: int) -> None:
-    """Call ``loop.part(context, start, end)`` over ``count`` items, of which ``size`` take about 5 µs."""
-    if count < 2 * size:
+def in_parallel(loop: Loop, context: Any, count: int, size: int, wanted: int) -> None:
+    """Call ``loop.part(context, start, end)`` over ``count`` items, ``size`` at a time if threads share them.
+
+    ``wanted`` is the job's length in units of 5 µs.
+    """
+    if wanted < 2 or count <= size:
         call(loop.part, context, 0, count)
         return
-    parts, tasks = new_parts(), ceil_div(count, size)
+    parts = new_parts()
     parts.function, parts.context, parts.count, parts.size = loop.part, address_of(context), count, size
     parts.errors[0] = raised_errors()
-    run_tasks(loop.task, parts, tasks, tasks)
+    run_tasks(loop.task, parts, ceil_div(count, size), wanted)
     set_errors(parts.errors[0])
 
 
@@ -217,3 +220,12 @@ def move(target: int, target_step: int, source: int, source_step: int, count: in
     done = count & -GATHERED if target_step == width == 2 else 0
     _gather_halves(target, source, source_step, done)
     _move_each(target + 2 * done, target_step, source + done * source_step, source_step, count - done, width)
+
+
+@compiled
+def contiguous(buffer: int, row: int, step: int, count: int) -> int:
+    """The address of a row of halves if it is contiguous, or else of its copy in ``buffer``."""
+    if step == 2:
+        return row
+    move(buffer, 2, row, step, count, 2)
+    return buffer

@@ -11,7 +11,7 @@ from numba.core import cgutils
 from halfcat.core.table import words
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, primitive, words_at
-from halfcat.jit.system import call, imax, imin
+from halfcat.jit.system import call, imax, imin, udiv
 from halfcat.kernels.simd.lanes import HALF, read_ahead
 from halfcat.kernels.simd.vectors import LANES, Variable, any_lane, integers, load, offset, repeated, store
 from halfcat.kernels.ufuncs.calls import (
@@ -211,5 +211,6 @@ def run_elementwise(address: int) -> int:
         return forward_whole(job)
     tally(loop, count)
     forward_part(job, job.args, job.steps, 0, 0)  # some loops clear the flags that a cast has raised
-    in_parallel(loop, job, count, imin(loop.grain, STRIDED_GRAIN) if strided_operands(job) else loop.grain)
+    grain = imin(loop.grain, STRIDED_GRAIN) if strided_operands(job) else loop.grain
+    in_parallel(loop, job, count, grain, udiv(count, grain))
     return 0

@@ -1,28 +1,41 @@
-"""Compiled: dot products, and matrix products as widened blocks for NumPy's float32 loop, which calls BLAS.
+"""Compiled: dot products, and the conversions between halves and the float32 sums of any product.
 
 Products of halves are exact in float32, so a result differs from NumPy's only by the order of its sums.
 """
 
-from ctypes import POINTER, Structure, c_int64, c_uint32
+from ctypes import POINTER, Structure, c_uint32
 from typing import Any
 
 from llvmlite import ir
+from numba.core import cgutils
 
-from halfcat.core.table import FLOAT32, words
+from halfcat.core.table import FLOAT16, FLOAT32, words
 from halfcat.jit.compiler import compiled
-from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive, words_at
-from halfcat.jit.system import call, ceil_div, free, imin, malloc
+from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive
+from halfcat.jit.system import call, ceil_div, emit_prefetch, imax, imin, memset, udiv
 from halfcat.kernels.cpu.copy.casts import cast
 from halfcat.kernels.cpu.state import OVERFLOW, UNDERFLOW
 from halfcat.kernels.simd.halves import widen
 from halfcat.kernels.simd.lanes import HALF, INFINITY, SIGN, read_ahead, spans
-from halfcat.kernels.simd.vectors import LANES, Variable, any_lane, floats, integers, lanewise, splat
+from halfcat.kernels.simd.vectors import (
+    LANES,
+    Variable,
+    any_lane,
+    floats,
+    integers,
+    lanewise,
+    load,
+    offset,
+    repeated,
+    splat,
+    store,
+)
 from halfcat.kernels.ufuncs.calls import (
     SHORTEST,
     STAGED,
-    Call,
     as_call,
     as_loop,
+    contiguous,
     forward_whole,
     in_parallel,
     move,
@@ -33,10 +46,10 @@ from halfcat.kernels.ufuncs.calls import (
 from halfcat.kernels.ufuncs.reductions import INT, add_lanes, as_single, as_word, new_halves
 from halfcat.kernels.ufuncs.state import FE_OVERFLOW, FE_UNDERFLOW, Loop
 
-#: The longest side of a widened block. Trades BLAS's efficiency against memory: 16 MB at most.
-SIDE = 1024
-#: Fewer multiplications than this in one product go to NumPy's loop.
-FEWEST = 64
+#: Rows that are fetched ahead when only a part of each is read.
+ROWS_AHEAD = 8
+#: Fills unused lanes, where 0 times an infinite weight would raise a flag.
+FLOAT16_NAN = 0x7E00
 
 
 class Matrix(Structure):
@@ -45,20 +58,13 @@ class Matrix(Structure):
     _fields_ = words("at", "row", "col")
 
 
-class Product(Structure):
-    """``out = a @ b``, where ``a`` is ``rows`` by ``depth`` and ``b`` is ``depth`` by ``cols``."""
-
-    _fields_ = (("a", Matrix), ("b", Matrix), ("out", Matrix), *words("rows", "depth", "cols"))
-
-
 class Dots(Structure):
     """The dot product of each row of ``a`` with the same row of ``b``."""
 
     _fields_ = (("loop", POINTER(Loop)), ("a", Matrix), ("b", Matrix), *words("out", "out_step", "depth"))
 
 
-new_product, new_dots, new_sums = on_stack(Product), on_stack(Dots), on_stack(c_uint32, STAGED)
-new_words, as_dots = on_stack(c_int64, 9), pointer_to(Dots)
+as_dots, new_dots, new_sums = pointer_to(Dots), on_stack(Dots), on_stack(c_uint32, STAGED)
 
 
 def write_dot(kind: int, builder: ir.IRBuilder, *args: ir.Value) -> ir.Value:
@@ -100,12 +106,17 @@ def write_narrow(kind: int, builder: ir.IRBuilder, target: Any, source: Any, cou
 
 
 @primitive
-def add_singles(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, count: ir.Value) -> None:
-    for span in spans(builder, count):
-        sums = builder.fadd(
-            *(builder.bitcast(span.load(row, INT), floats(LANES)) for row in (target, source))
-        )
-        span.store(target, builder.bitcast(sums, integers(4, LANES)))
+def add_scaled_rows(builder: ir.IRBuilder, *args: ir.Value) -> None:
+    """To whole vectors of float32 sums, add each float16 row of a matrix times its weight."""
+    sums, matrix, row_step, cols, weights, weight_step, rows = args
+    with cgutils.for_range(builder, rows) as loop:
+        row = builder.add(matrix, builder.mul(loop.index, row_step))
+        weight = load(builder, builder.add(weights, builder.mul(loop.index, weight_step)), HALF)
+        scale = widen(builder, repeated(builder, weight), FLOAT16)
+        for span in spans(builder, cols):
+            emit_prefetch(builder, span.address(offset(builder, row, ROWS_AHEAD, row_step), HALF))
+            values, at = widen(builder, span.load(row, filler=FLOAT16_NAN), FLOAT16), span.address(sums, INT)
+            store(builder, at, lanewise(builder, "fmuladd", values, scale, load(builder, at, floats(LANES))))
 
 
 @compiled
@@ -117,8 +128,9 @@ def convert(kernel: int, widens: bool, singles: int, halves: int, step: int, cou
     while start < count:
         length = imin(STAGED, count - start)
         if widens:
-            move(buffer, 2, halves + start * step, step, length, 2)
-            found |= call(kernel, singles + 4 * start, buffer, length)
+            found |= call(
+                kernel, singles + 4 * start, contiguous(buffer, halves + start * step, step, length), length
+            )
         else:
             found |= call(kernel, buffer, singles + 4 * start, length)
             move(halves + start * step, step, buffer, 2, length, 2)
@@ -147,37 +159,49 @@ def store_sums(loop: Loop, sums: int, at: int, shape: tuple[int, int, int, int])
 
 
 @compiled
+def dot(dots: Dots, i: int) -> int:
+    a, b, buffers = dots.a, dots.b, (address_of(new_halves()), address_of(new_halves()))
+    total, k, block = 0, 0, dots.depth if a.col == 2 and b.col == 2 else STAGED
+    while k < dots.depth:
+        length = imin(block, dots.depth - k)
+        x = contiguous(buffers[0], a.at + i * a.row + k * a.col, a.col, length)
+        y = contiguous(buffers[1], b.at + i * b.row + k * b.col, b.col, length)
+        total = call(dots.loop.kernels.dot, x, y, length, total)
+        k += length
+    return total
+
+
+@compiled
+def runs_across(dots: Dots) -> bool:
+    """Whether these are one vector times the columns of a row-major matrix."""
+    return dots.a.row == 2 and dots.b.row == 0
+
+
+@compiled
 def dots_part(address: int, start: int, end: int) -> int:
-    dots = as_dots(address)
-    loop = dots.loop
-    a, b, depth, sums = dots.a, dots.b, dots.depth, new_sums()
-    first, second = address_of(new_halves()), address_of(new_halves())
-    block = depth if a.col == 2 and b.col == 2 else STAGED
+    dots, sums = as_dots(address), new_sums()
     while start < end:
         count = imin(STAGED, end - start)
-        for i in range(count):
-            total = k = 0
-            while k < depth:
-                x, y = a.at + (start + i) * a.row + k * a.col, b.at + (start + i) * b.row + k * b.col
-                length = imin(block, depth - k)
-                if a.col != 2:
-                    move(first, 2, x, a.col, length, 2)
-                if b.col != 2:
-                    move(second, 2, y, b.col, length, 2)
-                total = call(
-                    loop.kernels.dot, x if a.col == 2 else first, y if b.col == 2 else second, length, total
-                )
-                k += length
-            sums[i] = total
-        store_sums(loop, address_of(sums), dots.out + start * dots.out_step, (1, 0, count, dots.out_step))
+        if runs_across(dots):
+            memset(sums, 0, 4 * (count + LANES - 1 & -LANES))
+            add_scaled_rows(sums, dots.a.at + 2 * start, dots.a.col, count, dots.b.at, dots.b.col, dots.depth)
+        else:
+            for i in range(count):
+                sums[i] = dot(dots, start + i)
+        store_sums(
+            dots.loop, address_of(sums), dots.out + start * dots.out_step, (1, 0, count, dots.out_step)
+        )
         start += count
     return 0
 
 
 @compiled
 def run_dots(loop: Loop, dots: Dots, count: int) -> None:
-    dots.loop = loop
-    in_parallel(loop, dots, count, ceil_div(loop.grain, dots.depth + 4 * LANES))
+    dots.loop, each = loop, dots.depth + (0 if runs_across(dots) else 4 * LANES)
+    size = ceil_div(loop.grain, each)
+    if runs_across(dots):
+        size = imax(size, imin(STAGED, ceil_div(count, 2))) + LANES - 1 & -LANES
+    in_parallel(loop, dots, count, size, udiv(count * each, loop.grain))
 
 
 @compiled
@@ -202,7 +226,7 @@ def enter_dot(a: int, a_step: int, b: int, b_step: int, out: int, depth: int, ad
 @compiled
 def run_vecdot(address: int) -> int:
     job, dots = as_call(address), new_dots()
-    if job.dimensions[1] < FEWEST // 8:
+    if job.dimensions[1] < SHORTEST // 4:
         return forward_whole(job)
     tally(job.loop, job.dimensions[0] * job.dimensions[1])
     place(dots.a, job.args[0], job.steps[0], job.steps[3])
@@ -210,108 +234,3 @@ def run_vecdot(address: int) -> int:
     dots.out, dots.out_step, dots.depth = job.args[2], job.steps[2], job.dimensions[1]
     run_dots(job.loop, dots, job.dimensions[0])
     return 0
-
-
-@compiled
-def by_dots(loop: Loop, product: Product) -> None:
-    a, b, out, dots = product.a, product.b, product.out, new_dots()
-    down = product.rows > product.cols
-    for i in range(product.cols if down else product.rows):
-        place(dots.a, a.at + (0 if down else i * a.row), a.row if down else 0, a.col)
-        place(dots.b, b.at + (i * b.col if down else 0), 0 if down else b.col, b.row)
-        dots.out, dots.out_step = out.at + i * (out.col if down else out.row), out.row if down else out.col
-        dots.depth = product.depth
-        run_dots(loop, dots, product.rows if down else product.cols)
-
-
-@compiled
-def widen_block(loop: Loop, singles: int, at: int, matrix: Matrix, rows: int, cols: int, steps: int) -> int:
-    """The block keeps its memory order. Its two steps are stored at ``steps``."""
-    upright = cols > 1 and (rows == 1 or abs(matrix.col) <= abs(matrix.row))
-    words_at(steps)[0], words_at(steps)[1] = 4 * cols if upright else 4, 4 if upright else 4 * rows
-    shape = (rows, matrix.row, cols, matrix.col) if upright else (cols, matrix.col, rows, matrix.row)
-    return convert_block(loop.kernels.widen, True, singles, at, shape)
-
-
-@compiled
-def by_blocks(loop: Loop, product: Product, scratch: int) -> bool:
-    """False if an operand holds an infinity, for which BLAS loses some flags and invents others."""
-    a, b, out = product.a, product.b, product.out
-    height, depth, width = imin(product.rows, SIDE), imin(product.depth, SIDE), imin(product.cols, SIDE)
-    left, right = scratch, scratch + 4 * height * depth
-    sums = right + 4 * depth * width
-    part, held_a, held_b = sums + 4 * height * width, 0, 0
-    args, sizes, steps = new_words(), new_words(), new_words()
-    steps[0] = steps[1] = steps[2] = 0
-    for col in range(0, product.cols, SIDE):
-        for row in range(0, product.rows, SIDE):
-            rows, cols = imin(SIDE, product.rows - row), imin(SIDE, product.cols - col)
-            for k in range(0, product.depth, SIDE):
-                length, infinite = imin(SIDE, product.depth - k), 0
-                if held_a != 1 + row * product.depth + k:
-                    at = a.at + row * a.row + k * a.col
-                    infinite |= widen_block(loop, left, at, a, rows, length, address_of(steps) + 24)
-                if held_b != 1 + col * product.depth + k:
-                    at = b.at + k * b.row + col * b.col
-                    infinite |= widen_block(loop, right, at, b, length, cols, address_of(steps) + 40)
-                if infinite:
-                    return False
-                held_a, held_b = 1 + row * product.depth + k, 1 + col * product.depth + k
-                args[0], args[1], args[2], steps[7], steps[8] = left, right, part if k else sums, 4 * cols, 4
-                sizes[0], sizes[1], sizes[2], sizes[3] = 1, rows, length, cols
-                errors = raised_errors()
-                call(loop.float32, args, sizes, steps, loop.float32_data)
-                set_errors(errors)
-                if k:
-                    add_singles(sums, part, rows * cols)
-            store_sums(loop, sums, out.at + row * out.row + col * out.col, (rows, out.row, cols, out.col))
-    return True
-
-
-@compiled
-def multiply(job: Call, product: Product) -> int:
-    """Each product of the outer loop. ``product`` has everything but the addresses."""
-    loop, rows, depth, cols = job.loop, product.rows, product.depth, product.cols
-    if rows * depth * cols < FEWEST:
-        return forward_whole(job)
-    tally(loop, job.dimensions[0] * rows * depth * cols)
-    height, length, width = imin(rows, SIDE), imin(depth, SIDE), imin(cols, SIDE)
-    streams = imin(rows, cols) == 1 and product.a.col == 2 and product.b.row == 2 and depth >= LANES
-    scratch = (
-        0 if streams else malloc(4 * (length * (height + width) + height * width * (1 + (depth > SIDE))))
-    )
-    for i in range(job.dimensions[0]):
-        product.a.at, product.b.at = job.args[0] + i * job.steps[0], job.args[1] + i * job.steps[1]
-        product.out.at = job.args[2] + i * job.steps[2]
-        if scratch == 0 or not by_blocks(loop, product, scratch):
-            by_dots(loop, product)
-    free(scratch)
-    return 0
-
-
-def _driver(name: str, sizes: tuple[int, int, int], strides: tuple[int, ...]) -> Any:
-    """Given where a gufunc has its rows, depth and columns in ``dimensions``, and its six steps in ``steps``.
-
-    0 stands for an axis that it lacks.
-    """
-    (rows, depth, cols), (a_row, a_col, b_row, b_col, out_row, out_col) = sizes, strides
-
-    def run(address: int) -> int:
-        job, product = as_call(address), new_product()
-        sizes, steps = job.dimensions, job.steps
-        product.rows, product.cols = sizes[rows] if rows else 1, sizes[cols] if cols else 1
-        product.depth = sizes[depth]
-        place(product.a, 0, steps[a_row], steps[a_col])
-        place(product.b, 0, steps[b_row], steps[b_col])
-        place(product.out, 0, steps[out_row], steps[out_col])
-        return multiply(job, product)
-
-    run.__name__ = run.__qualname__ = f"run_{name}"
-    return compiled(run)
-
-
-MATRIX_DRIVERS = (
-    _driver("matmul", (1, 2, 3), (3, 4, 5, 6, 7, 8)),
-    _driver("matvec", (1, 2, 0), (3, 4, 5, 0, 6, 0)),
-    _driver("vecmat", (0, 1, 2), (0, 3, 4, 5, 0, 6)),
-)

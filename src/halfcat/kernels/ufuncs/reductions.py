@@ -17,9 +17,9 @@ from halfcat.kernels.ufuncs.calls import (
     STAGED,
     as_call,
     as_loop,
+    contiguous,
     forward_part,
     forward_whole,
-    move,
     raised_errors,
     set_errors,
     tally,
@@ -143,9 +143,7 @@ def reduce_extreme(address: int) -> int:
     tally(loop, count)
     while start < count:
         row, length = job.args[1] + start * step, imin(block, count - start)
-        if step != 2:
-            move(buffer, 2, row, step, length, 2)
-        rank, position = search(loop, row if step == 2 else buffer, length)
+        rank, position = search(loop, contiguous(buffer, row, step, length), length)
         whole = loop.kind != FLOAT16 and (rank == 0 or rank == NAN_RANK)
         forward_part(job, job.args, job.steps, start if whole else start + position, length if whole else 1)
         start += length

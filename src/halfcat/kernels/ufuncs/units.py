@@ -5,7 +5,7 @@ from typing import Any
 
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import words_at
-from halfcat.kernels.ufuncs import calls, elementwise, products, reductions, tables
+from halfcat.kernels.ufuncs import calls, elementwise, matrices, products, reductions, tables
 from halfcat.kernels.ufuncs.state import FORMULAS
 
 
@@ -14,7 +14,7 @@ def drivers_unit() -> list[Any]:
         *(calls.trampoline, calls.enter_ufunc, elementwise.run_elementwise, tables.run_table),
         *(calls.run_task, elementwise.elementwise_part, products.dots_part),
         *(reductions.enter_arg, reductions.reduce_sum, reductions.reduce_extreme),
-        *(products.enter_dot, products.run_vecdot, *products.MATRIX_DRIVERS),
+        *(products.enter_dot, products.run_vecdot, *matrices.DRIVERS),
     ]
 
 

@@ -1,8 +1,9 @@
 """The places where NumPy keeps the address of a function, and how each is changed.
 
 float16 loops are replaced by ``PyUFunc_ReplaceLoopBySignature``. ``argmax``, ``argmin`` and ``dot`` are in
-the dtype's ``PyArray_ArrFuncs``, and so are the loops of older ml_dtypes in a public struct. Newer ml_dtypes
-registers ArrayMethods, which no function replaces: their slots are found by the address that they hold.
+the dtype's public ``PyArray_ArrFuncs``, and the loops of ml_dtypes 0.5 in the public ``PyUFunc_Loop1d``.
+ml_dtypes 0.7 registers ArrayMethods, which are opaque: ``ufunc._get_strided_loop`` tells a loop's address,
+and the words of the method that hold it are its slot.
 """
 
 import ctypes
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from halfcat.backends.numpy.internals import api_table, python_api
 from halfcat.core.table import words
 
 umath = np._core._multiarray_umath  # type: ignore[attr-defined]
@@ -19,10 +21,9 @@ umath = np._core._multiarray_umath  # type: ignore[attr-defined]
 # Positions in the tables of NumPy's C API, and in PyArray_ArrFuncs, which are fixed for NumPy 2.
 _REPLACE_LOOP, _GET_ARRFUNCS = 30, 365
 _ARRFUNCS = {"argmax": 26, "dot": 27, "argmin": 46}
+_NEEDS_GIL = 0xFF
 
-_open_capsule = ctypes.PYFUNCTYPE(c_void_p, py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_open_capsule = python_api("PyCapsule_GetPointer", c_void_p, py_object, ctypes.c_char_p)
 
 
 class Slot(NamedTuple):
@@ -51,8 +52,8 @@ def _words(address: int) -> Any:
     return ctypes.cast(address, POINTER(c_int64))
 
 
-def _api(capsule: object, position: int, *signature: Any) -> Any:
-    return ctypes.PYFUNCTYPE(*signature)(_words(_open_capsule(capsule, None))[position])
+def _api(table: str, position: int, *signature: Any) -> Any:
+    return ctypes.PYFUNCTYPE(*signature)(api_table(table)[position])
 
 
 def _word_slot(*addresses: int, takes_context: bool = False) -> Slot:
@@ -66,7 +67,7 @@ def _word_slot(*addresses: int, takes_context: bool = False) -> Slot:
 def _struct(ufunc: np.ufunc) -> _UFunc:
     struct = _UFunc.from_address(id(ufunc))
     if (struct.nin, struct.nout, struct.ntypes) != (ufunc.nin, ufunc.nout, ufunc.ntypes):
-        raise RuntimeError(f"the ufuncs of NumPy {np.__version__} have an unknown layout")
+        raise ValueError("a ufunc's fields are not where halfcat expects them")
     return struct
 
 
@@ -80,7 +81,7 @@ def float16_slot(ufunc: np.ufunc, types: str) -> Slot | None:
     if types not in ufunc.types:
         return None
     numbers = (c_int * ufunc.nargs)(*(np.dtype(char).num for char in types.replace("->", "")))
-    replace = _api(umath._UFUNC_API, _REPLACE_LOOP, c_int, py_object, c_void_p, c_void_p, POINTER(c_void_p))
+    replace = _api("_UFUNC_API", _REPLACE_LOOP, c_int, py_object, c_void_p, c_void_p, POINTER(c_void_p))
     return Slot(builtin_loop(ufunc, types)[0], lambda function: replace(ufunc, function, numbers, c_void_p()))
 
 
@@ -102,11 +103,11 @@ def _method_slot(ufunc: Any, dtypes: list[np.dtype]) -> Slot | None:
     if list(resolved) != dtypes:  # NumPy casts the operands to float32
         return None
     ufunc._get_strided_loop(capsule)
-    function, context = _words(_open_capsule(capsule, b"numpy_1.24_ufunc_call_info"))[:2]
+    function, context, _, flags = _words(_open_capsule(capsule, b"numpy_1.24_ufunc_call_info"))[:4]
     method = _words(context)[1]
     size = type(ctypes.cast(method, py_object).value).__basicsize__
     found = [address for address in range(method, method + size, 8) if _words(address)[0] == function]
-    return _word_slot(*found, takes_context=True) if found else None
+    return _word_slot(*found, takes_context=True) if found and not flags & _NEEDS_GIL else None
 
 
 def bfloat16_slot(ufunc: np.ufunc, types: str) -> Slot | None:
@@ -118,4 +119,4 @@ def bfloat16_slot(ufunc: np.ufunc, types: str) -> Slot | None:
 
 
 def dtype_slot(dtype: np.dtype, name: str) -> Slot:
-    return _word_slot(_api(umath._ARRAY_API, _GET_ARRFUNCS, c_void_p, py_object)(dtype) + 8 * _ARRFUNCS[name])
+    return _word_slot(_api("_ARRAY_API", _GET_ARRFUNCS, c_void_p, py_object)(dtype) + 8 * _ARRFUNCS[name])
