@@ -4,7 +4,7 @@ from itertools import combinations, product
 
 import numpy as np
 import pytest
-from support import CASTABLE, NumPy, Torch, assert_same
+from support import CASTABLE, NumPy, Torch, assert_same, run_python
 
 import halfcat as hc
 
@@ -106,3 +106,24 @@ def test_numpy_error_state_applies_to_casts(kernels_only):
             with pytest.raises(FloatingPointError, match=word):
                 hc.cat([np.full(100, value, "float32")], dtype=np.float16)
         hc.cat([np.array([0, 2**-24, 65519, np.inf, np.nan] * 20, "float32")], dtype=np.float16)
+
+
+@pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin23"])
+def test_arm_converts_float16_in_hardware_though_llvm_reports_no_features(triple):
+    assembly = run_python(f"""
+        import llvmlite.binding as llvm
+        from llvmlite import ir
+        from halfcat.jit import target
+        target.triple, target.cpu = lambda: "{triple}", lambda: ("generic", "")
+        from halfcat.core.table import FLOAT16
+        from halfcat.kernels.simd import halves, vectors
+        raw = vectors.integers(2, 8)
+        square = ir.Function(ir.Module(), ir.FunctionType(raw, [raw]), "square")
+        builder = ir.IRBuilder(square.append_basic_block())
+        wide = halves.widen(builder, square.args[0], FLOAT16)
+        builder.ret(halves.narrow(builder, builder.fadd(builder.fmul(wide, wide), wide), FLOAT16))
+        llvm.initialize_all_targets(), llvm.initialize_all_asmprinters()
+        machine = llvm.Target.from_triple("{triple}").create_target_machine()
+        print(machine.emit_assembly(llvm.parse_assembly(str(square.module))))
+    """)
+    assert "fcvtl" in assembly and "fcvtn" in assembly and "\tbl\t" not in assembly

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import Torch, as_numpy, assert_same, dense
+from support import Torch, as_numpy, assert_same, dense, run_python
 
 import halfcat as hc
 from halfcat.backends.torch.backend import TORCH
@@ -246,3 +246,35 @@ def test_cast_pieces_of_one_layout_and_different_widths(backend):
         as_numpy(hc.cat(inputs, 1, dtype=backend.dtype("float32"))),
         as_numpy(backend.cast(backend.cat(inputs, 1), "float32")),
     )
+
+
+def test_mappings_are_joined_key_by_key(backend):
+    x, y = backend.array([[1, 2]]), backend.array([3], "int64")
+    inputs = [{"x": x, "inner": {"y": y}}, {"inner": {"y": y + 1}, "x": x}]
+    joined, stacked = hc.cat(inputs), hc.stack(inputs, -1)
+    assert_same(joined["x"], backend.cat([x, x]))
+    assert (joined["inner"]["y"].tolist(), stacked["inner"]["y"].tolist()) == ([3, 4], [[3, 4]])
+    with pytest.raises(hc.ShapeError, match=r"input 1 has the keys \['x'\]"):
+        hc.cat([inputs[0], {"x": x}])
+    with pytest.raises(hc.ShapeError, match="input 1 has size 1") as caught:
+        hc.cat([{"x": x}, {"x": x[:, :1]}])
+    assert "'x'" in caught.value.__notes__[0]
+
+
+def test_tensordicts_go_to_torch():
+    from tensordict import TensorDict
+
+    rows = TensorDict({"x": torch.ones(3, 2), "y": torch.arange(3)}, batch_size=[3])
+    joined, stacked = hc.cat([rows, rows]), hc.stack([rows, rows], 1)
+    assert (type(joined), joined.batch_size, stacked["x"].shape) == (TensorDict, (6,), (3, 2, 2))
+
+
+def test_the_libraries_own_names_may_be_given_to_halfcat():
+    run_python("""
+        import numpy as np, torch, halfcat as hc
+        torch.cat = np.concatenate = hc.cat
+        torch.stack = hc.stack
+        assert torch.cat([torch.ones(2)] * 2).shape == torch.stack([torch.ones(())] * 4).shape == (4,)
+        assert np.concatenate([np.ones((2, 2)), np.ones(0)]).shape == (2, 2)
+        assert np.concatenate([np.ones((2, 2)).T, 1], axis=None).shape == (5,)
+    """)

@@ -178,3 +178,18 @@ def test_dates_keep_their_unit():
 def test_numpy_promotes_all_inputs_at_once():
     inputs = [np.ones(1, dtype) for dtype in ("int16", "uint16", "float32")]
     assert_same(pad_stack(inputs), np.stack(inputs))
+
+
+def test_an_input_without_rows_takes_the_rank_and_dtype_of_the_others(backend, any_path):
+    nothing = backend.library.asarray([])
+    for rows in (backend.array([[2**62 + 1, 2]], "int64"), backend.array([2**62 + 1], "int64")):
+        padded, sizes = pad_stack([nothing, rows], fill=-1, return_sizes=True)
+        assert_same(padded, backend.stack([rows * 0 - 1, rows]))
+        assert sizes.tolist() == [[0] * rows.ndim, [*rows.shape]]
+
+
+def test_listed_integers_past_int64_are_exact_or_refused():
+    rows = [[2**53 + 1, 2**63 + 1], (7,)]
+    with pytest.raises(OverflowError, match="input 0"):
+        pad_stack(rows)
+    assert pad_stack(rows, dtype=np.uint64).tolist() == [rows[0], [7, 0]]

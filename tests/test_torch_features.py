@@ -1,5 +1,7 @@
 """Autograd, and the features of torch that must see the call themselves."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -148,7 +150,9 @@ def test_compile_keeps_sizes_symbolic():
 
 def test_compile_as_the_first_call_and_of_numpy_code():
     run_python("""
-        import numpy as np, torch, halfcat as hc
+        import copy
+
+import numpy as np, torch, halfcat as hc
         twice = torch.compile(lambda x: hc.cat([x, x]) + 1, backend="eager", fullgraph=True)
         assert twice(torch.ones(100_000)).sum() == 400_000
         assert twice(np.ones(100_000)).sum() == 400_000
@@ -189,3 +193,16 @@ def test_out_compiles_and_export_keeps_sizes_symbolic():
 
 def test_sparse_tensors_unstack():
     assert hc.unstack(torch.eye(2).to_sparse())[1].to_dense().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("on_kernels", [True, False])
+def test_autocast_refuses_no_half_type(on_kernels, without_kernels):
+    if not on_kernels:
+        without_kernels()
+    x, buffer = torch.ones(4, dtype=torch.float16), hc.Buffer()
+    with torch.autocast("cpu"):
+        buffer.append(x)
+        results = hc.cat([x]), hc.pad_stack([x, x[:1]])[0], hc.collate([x])[0], copy.copy(buffer).data
+        assert hc.math.astype(x, torch.float32).dtype == torch.float32
+    for result in results:
+        assert_same(result, x)

@@ -41,6 +41,7 @@ _LAZY_MODULES = ("caffe2", "distributed", "files", "math", "optim", "sparse")
 _LAZY_NAMES = {
     **dict.fromkeys(("ArrayDataset", "Loader", "Ragged", "Shards", "take"), "data"),
     "enable": "overrides",
+    "warm_up": "warming",
 }
 
 

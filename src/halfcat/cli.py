@@ -4,8 +4,9 @@ import click
 
 from halfcat.bench.command import bench
 from halfcat.files import commands as file_commands
+from halfcat.warming import warm_up_command
 
 
-@click.group(commands=[*file_commands.COMMANDS, bench])
+@click.group(commands=[*file_commands.COMMANDS, warm_up_command, bench])
 def app() -> None:
     """Fast joins and cuts of arrays, half precision first."""

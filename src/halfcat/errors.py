@@ -18,7 +18,7 @@ class CastError(TypeError, RuntimeError):
     """An ``out`` or ``dtype`` that the inputs cannot be cast to."""
 
 
-class KernelsUnavailable(Exception):
+class KernelsUnavailable(RuntimeError):
     """Compilation, or a probe of NumPy or torch, failed. The dispatcher turns this into one warning."""
 
     @classmethod

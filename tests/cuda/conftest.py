@@ -38,6 +38,7 @@ class Interpreter(Launcher):
     """The real launcher, with CPU memory and the interpreter in place of the device."""
 
     def __init__(self):
+        super().__init__(capability=80)
         spec = importlib.util.find_spec(kernels.__name__)
         self.kernels, self.capturing = importlib.util.module_from_spec(spec), False
         with triton.knobs.runtime.scope():

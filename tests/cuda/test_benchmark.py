@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 import halfcat as hc
 from halfcat.bench.inputs import in_backend
-from halfcat.bench.measure import Settings
+from halfcat.bench.measure import Row, Settings
 from halfcat.bench.suites import cuda
 from halfcat.cli import app
 from halfcat.kernels.cuda.regimes import REGIMES
@@ -59,3 +59,18 @@ def test_the_command_says_why_it_cannot_run(arguments, message, monkeypatch):
     result = CliRunner().invoke(app, ["bench", *arguments.split()], env={"COLUMNS": "200"})
     assert result.exit_code == 2
     assert message in result.output
+
+
+def test_the_advice_names_the_size_from_which_a_regime_always_wins():
+    def row(group, megabytes, ratio):
+        return Row("cuda", group, "", "torch", megabytes << 20, 1, {"torch": ratio}, ratio, None)
+
+    timed = [(1, 3), (4, 2), (4, 0.8), (16, 2), (256, 1.5)]
+    rows = [row("join, high rank", *each) for each in timed] + [
+        row("cut, plain", 1, 2),
+        row("cut, plain", 16, 1),
+    ]
+    assert cuda.advice(rows).splitlines()[1:] == [
+        f"DEFAULT_JOINS = {{HIGH_RANK: {16 << 20}}}",
+        "DEFAULT_CUTS = {}",
+    ]

@@ -123,12 +123,24 @@ def test_a_captured_call_replays_on_new_values(count, values, captured, launches
     with captured() as replay:
         joined, padded = hc.cat(inputs), pad_stack(inputs[:2], fill=3)
     for _ in range(2):
-        hc.cat([values(2, 8)] * count)  # takes any backend memory that the captured call has let go of
+        hc.cat([values(2, 8)] * count)  # takes any host memory that the captured call has let go of
         for x in inputs:
             x.copy_(values(*x.shape))
         replay()
         assert torch.equal(joined, torch.cat(inputs))
         assert torch.equal(padded, torch.nn.utils.rnn.pad_sequence(inputs[:2], True, 3))
+
+
+def test_a_warm_up_with_a_large_table_starts_every_kernel_that_a_capture_needs(
+    device, values, kernels_only, monkeypatch
+):
+    launcher, started, inputs = route.launcher_of(device), [], [values(2, 8)] * 40
+    start = launcher.start
+    monkeypatch.setattr(launcher, "_has_written_words", False)
+    monkeypatch.setattr(launcher, "start", lambda name, *rest: (started.append(name), start(name, *rest)))
+    hc.cat(inputs)
+    hc.cat(inputs)
+    assert started == ["write_words", "copy_boxes", "copy_boxes"]
 
 
 @pytest.fixture

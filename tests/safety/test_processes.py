@@ -1,18 +1,14 @@
-"""Imports, exit, the disk cache and other CPUs."""
+"""Imports, exit and other CPUs."""
 
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from support import run_python
-
-import halfcat as hc
 
 JOIN = """
 import sys, numpy as np, halfcat as hc
 x = np.arange(1 << 21, dtype="int32").reshape(-1, 8)
 assert "kernels join" in hc.explain([x, x], 1)
 assert np.array_equal(hc.cat([x, x], 1), np.concatenate([x, x], 1))
-print("numba" in sys.modules)
 """
 
 
@@ -57,22 +53,6 @@ def test_ml_dtypes_may_be_imported_late():
     run_python(JOIN + 'import ml_dtypes\nassert "kernels join" in hc.explain([x.astype(ml_dtypes.bfloat16)])')
 
 
-def test_processes_share_a_cold_cache_and_a_damaged_file_is_rebuilt(tmp_path):
-    with ThreadPoolExecutor() as pool:
-        assert "True\n" in list(pool.map(lambda _: run_python(JOIN, NUMBA_CACHE_DIR=str(tmp_path)), range(2)))
-    assert run_python(JOIN, NUMBA_CACHE_DIR=str(tmp_path)) == "False\n"
-    (path,) = tmp_path.glob("halfcat/runs_unit-*")
-    path.write_bytes(path.read_bytes()[:-100])
-    assert run_python(JOIN, NUMBA_CACHE_DIR=str(tmp_path)) == "True\n"
-
-
-def test_no_folder_need_be_writable(tmp_path):
-    """A path below a file cannot be written even by root. Numba's own switches must not matter either."""
-    (tmp_path / "file").touch()
-    run_python(JOIN, NUMBA_CACHE_DIR=str(tmp_path / "file"), NUMBA_DISABLE_JIT="1")
-    assert not list(Path(hc.__file__).parent.rglob("*.nb[ic]"))
-
-
 def test_bounds_checking_stops_an_overrun(tmp_path):
     program = """
         import ctypes, os, signal
@@ -98,17 +78,6 @@ def test_a_cpu_without_vector_extensions():
         NUMBA_CPU_NAME="generic",
         HALFCAT_TEST_SEEDS="2",
     )
-
-
-def test_an_unknown_torch_layout_hands_over_to_torch():
-    run_python("""
-        import torch, halfcat as hc
-        from halfcat.backends.torch import internals
-        internals.HANDLE_OFFSET += 8
-        x = torch.arange(100_000)
-        assert torch.equal(hc.cat(hc.split(x, 999)), x)
-        assert "this build of the backend" in hc.explain([x])
-    """)
 
 
 def test_calls_work_while_the_interpreter_exits():

@@ -75,6 +75,8 @@ def bench(
                     report.ranking_table(name, ranked[:worst]) if worst else report.rows_table(name, measured)
                 )
                 console.print(report.targets_table(suite.TARGETS, measured))
+                if hasattr(suite, "advice"):
+                    console.print(suite.advice(measured), markup=False, highlight=False, soft_wrap=True)
             else:
                 console.print(f"{name}: skipped, because what it compares with is not installed")
             rows += measured

@@ -86,9 +86,14 @@ def _request(units: list[Unit], since: float) -> bool:
         if _starts[unit] > MAX_STARTS:
             raise _fail(unit, "the compiler's process ended without a result")
         background.request(folder, unit)
-    with lock:
-        if background.start(folder):
-            _starts.update(units)
+    try:
+        with lock:
+            if background.start(folder):
+                _starts.update(units)
+    except TimeoutError:  # from the program's own signal handler
+        raise
+    except OSError:  # no process can be started, or the file system has no locks
+        return False
     return True
 
 
@@ -115,7 +120,7 @@ def require(units: Iterable[Unit], *, wait: bool) -> bool:
                 _compile_here(missing[0])
         except (FileNotFoundError, FileExistsError):  # the folder has just been deleted
             _starts.update(missing)
-        except TimeoutError:  # from the program's own signal handler
+        except TimeoutError:
             raise
         except OSError as error:
             raise _fail(missing[0], background.describe(error)) from error

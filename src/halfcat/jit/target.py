@@ -16,6 +16,10 @@ def cpu() -> tuple[str, str]:
     return name, os.environ.get("NUMBA_CPU_FEATURES", features)
 
 
+def triple() -> str:
+    return llvm.get_process_triple()
+
+
 def environment() -> dict[str, str]:
     """The variables that give another process this target."""
     name, features = cpu()
@@ -25,7 +29,7 @@ def environment() -> dict[str, str]:
 def target_machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    target = llvm.Target.from_triple(llvm.get_process_triple())
+    target = llvm.Target.from_triple(triple())
     name, features = cpu()
     reloc = "static" if target.name.startswith("x86") else "default"
     return target.create_target_machine(name, features, reloc=reloc, jit=True)

@@ -2,11 +2,13 @@
 
 import ctypes
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from halfcat.backends import backend_of, backend_of_dtype
+from halfcat.ops.copy import empty
 from halfcat.sources.columns import Column
 from halfcat.sources.mapped import address_and_strides
 
@@ -32,6 +34,6 @@ def _delivered(array: Any, dtype: Any, allocate: Allocate | None) -> Any:
     backend = backend_of_dtype(dtype)
     if type(array) is int or (backend_of(array) is backend and not allocate):
         return array
-    result = (allocate or backend.empty)(tuple(array.shape), dtype)
+    result = (allocate or partial(empty, backend))(tuple(array.shape), dtype)
     ctypes.memmove(address_and_strides(result)[0], address_and_strides(array)[0], array.nbytes)
     return result

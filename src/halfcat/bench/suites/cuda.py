@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import cycle, product
 from random import Random
@@ -14,12 +14,15 @@ from halfcat.bench.inputs import dtype_in, filled, in_backend, torch
 from halfcat.bench.measure import Call, Case, Contest, Row, Settings, Target
 from halfcat.bench.suites.joins import backend_join, case_of
 from halfcat.bench.workloads import MB, Pick, Work
+from halfcat.kernels.cuda.regimes import REGIMES
 from halfcat.padding import pad_stack
 
-SIZES, QUICK_SIZES = (1 * MB, 16 * MB, 256 * MB), (16 * MB,)
+SIZES, QUICK_SIZES = (MB // 4, 1 * MB, 4 * MB, 16 * MB, 256 * MB), (16 * MB,)
 #: The fewest calls between two events. The host's time for each is hidden only if the device's is longer.
 BURST = 8
 DEFAULT_ROUTE = "default route"
+#: The ratio from which a case counts as won, with a margin for noise.
+WIN = 1.1
 
 
 def _on_kernels(row: Row) -> bool:
@@ -27,15 +30,30 @@ def _on_kernels(row: Row) -> bool:
 
 
 TARGETS = (
-    Target("kernels, where torch is weak", 2, lambda row: _on_kernels(row) and "plain" not in row.group),
+    Target("kernels, where torch is weak", 3, lambda row: _on_kernels(row) and "plain" not in row.group),
     Target(
-        "kernels' share of the copy limit, from 128 MB",
-        0.8,
-        lambda row: _on_kernels(row) and row.nbytes >= 128 * MB,
+        "plain copies' share of the copy limit, from 128 MB",
+        0.85,
+        lambda row: _on_kernels(row) and "plain" in row.group and row.nbytes >= 128 * MB,
         lambda row: (row.limit or 0) / row.ours,
     ),
     Target("worst case on the default route", 0.9, lambda row: not _on_kernels(row), combine=min),
 )
+
+
+def advice(rows: Sequence[Row]) -> str:
+    """The entries for ``regimes.py``: each regime from the least size at which it, and all above, win."""
+    lines = []
+    for kind, table in (("join", "DEFAULT_JOINS"), ("cut", "DEFAULT_CUTS")):
+        entries = []
+        for regime in REGIMES:
+            timed = [row for row in rows if row.group == f"{kind}, {regime}"]
+            largest_loss = max((row.nbytes for row in timed if row.ratio < WIN), default=0)
+            # Sizes within a factor of two are one step of SIZES, where every work has to win.
+            if wins := [row.nbytes for row in timed if row.nbytes > 2 * largest_loss]:
+                entries.append(f"{regime.upper().replace(' ', '_')}: {min(wins)}")
+        lines.append(f"{table} = {{{', '.join(entries)}}}")
+    return "\n".join(["To turn on, in kernels/cuda/regimes.py:", *lines])
 
 
 def video_clips(n: int, pick: Pick) -> Work:

@@ -9,7 +9,7 @@ from functools import partial
 
 from halfcat.bench.measure import Call, Case, Contest, Settings, Target
 
-_GOALS = {"import": 0.05, "first call, cached": 0.6, "first call, compiling": 4}
+_GOALS = {"import": 0.05, "first call, cached": 0.6, "first call, empty cache": 0.05}
 TARGETS = tuple(
     Target(
         f"{name}: seconds",
@@ -32,8 +32,10 @@ print(time.perf_counter() - start, result.sum(dtype=float))
 
 def _run(setup: str, timed: str, *, cached: bool = True) -> tuple[float, float]:
     """The seconds that ``timed`` took, and the sum of its result."""
-    with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | ({} if cached else {"NUMBA_CACHE_DIR": empty})
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
+        environment = (
+            os.environ | {"HALFCAT_WAIT": f"{cached:d}"} | ({} if cached else {"NUMBA_CACHE_DIR": empty})
+        )
         command = [sys.executable, "-c", _PROGRAM.format(setup=setup, timed=timed)]
         seconds, total = subprocess.check_output(command, env=environment).split()
     return float(seconds), float(total)

@@ -45,6 +45,7 @@ class Launcher(ABC):
     def __init__(self, capability: int) -> None:
         # A compiled kernel belongs to the device that it is first started on.
         self._compiled = cache(lambda name, constants: compile_kernel(name, constants, capability))
+        self._has_written_words = False
 
     @abstractmethod
     def empty(self, count: int) -> Any:
@@ -66,10 +67,14 @@ class Launcher(ABC):
         """The words on the device.
 
         A graph would replay an upload from host memory that has since been reused, but it keeps its own
-        copy of a kernel's arguments. Those are also the shorter way for a small table.
+        copy of a kernel's arguments. Those are also the shorter way for a small table. The first call starts
+        ``write_words`` in any case, since a driver may refuse to load it during a later capture.
         """
         if len(words) > CARRIED_WORDS and not self.is_capturing():
+            if not self._has_written_words:
+                self._send(words[:CARRIED_WORDS])
             return self.upload(words)
+        self._has_written_words = True
         padded = (*words, *(0,) * (-len(words) % CARRIED_WORDS))
         table = self.empty(len(padded))
         for first in range(0, len(padded), CARRIED_WORDS):
