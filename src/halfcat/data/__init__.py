@@ -5,7 +5,8 @@
 """
 
 from halfcat.data.dataset import ArrayDataset
+from halfcat.data.loader import Loader
 from halfcat.data.taking import take
 from halfcat.sources import Ragged, Shards
 
-__all__ = ["ArrayDataset", "Ragged", "Shards", "take"]
+__all__ = ["ArrayDataset", "Loader", "Ragged", "Shards", "take"]

@@ -1,6 +1,5 @@
 """``Batcher``: the columns that fields and options make, checked before any row is read."""
 
-import math
 from collections.abc import Iterable, Mapping
 from itertools import repeat
 from typing import Any
@@ -56,6 +55,7 @@ class Batcher:
     """``casts`` has the dtype of each field that is cast."""
 
     def __init__(self, fields: Fields, options: Options, casts: Mapping[Any, Any]) -> None:
+        self._arguments = fields, options, casts
         if options.pack or options.mask:
             if fields.kind is None:
                 (source,) = fields.sources
@@ -72,18 +72,23 @@ class Batcher:
         dtypes = [self._result_dtype(name, column) for name, column in present.items()]
         self._gather = Gather(list(present.values()), dtypes)
         #: For an average row.
-        self.row_bytes = sum(map(_row_bytes, present.values()))
+        self.row_bytes = sum(column.row_bytes for column in present.values())
         self.width = len(present)
 
-    def __call__(self, rows: np.ndarray, batch_size: int, allocate: Allocate | None = None) -> Iterable[Any]:
+    def __call__(
+        self, rows: np.ndarray, batch_size: int, allocate: Allocate | None = None, is_cold: bool = False
+    ) -> Iterable[Any]:
         """The batches of these rows of the sources, ``batch_size`` at a time."""
-        parts = self._gather(rows, batch_size, allocate)
+        parts = self._gather(rows, batch_size, allocate, is_cold)
         for i in self._absent:
             parts.insert(i, repeat(None))
         if self._names is None:
             return self.fields.each_rebuilt(parts)
         batches = map(dict, map(zip, repeat(self._names), zip(*parts, strict=False)))
         return map(check_packed, batches) if self._options.pack else batches
+
+    def __reduce__(self) -> Any:
+        return Batcher, self._arguments
 
     def _result_dtype(self, name: Any, column: Column) -> Any:
         to = self._options.style.to
@@ -162,12 +167,3 @@ class Batcher:
             )
             for name, role in PACKED_ROLES.items()
         }
-
-
-def _row_bytes(column: Column) -> float:
-    if column.role >= BOUNDS:
-        return 0
-    nbytes = math.prod(column.source.row_shape) * column.dtype.itemsize
-    if column.offsets is None:
-        return nbytes
-    return nbytes * int(column.offsets[-1] - column.offsets[0]) / max(len(column.offsets) - 1, 1)

@@ -11,6 +11,7 @@ from halfcat.batches.results import allocate, worker_outbox
 from halfcat.batches.unread import UnreadSamples
 from halfcat.data.batcher import Batcher, casts_of, plain_column
 from halfcat.data.fields import Fields, overrides_getitem
+from halfcat.sources.checks import checked_rows
 from halfcat.sources.columns import offsets_of
 from halfcat.sources.gathering import Gather
 
@@ -42,7 +43,10 @@ class ArrayDataset:
         return self.fields.length
 
     def __getitem__(self, index: int) -> Any:
-        row = int(self.fields.rows(as_index(index)))
+        row = as_index(index)
+        if not -len(self) <= row < len(self):
+            raise IndexError(f"index {row} is out of range for {len(self)} rows")
+        row = row if self.fields.indices is None else int(self.fields.indices[row])
         return self.fields.rebuilt(
             [None if source is None else source[row] for source in self.fields.sources]
         )
@@ -59,7 +63,7 @@ class ArrayDataset:
 
     def read_samples(self, indices: Any) -> list[Any]:
         """The samples are views of one new array for each field."""
-        rows, parts = self.fields.rows(indices), []
+        rows, parts = self.fields.rows(checked_rows(indices, len(self))), []
         for column, (values,) in zip(self._unbatched.columns, self._unbatched(rows, len(rows)), strict=True):
             if column.offsets is not None:
                 values = [values[a:b] for a, b in pairwise(offsets_of(column.lengths(rows)).tolist())]

@@ -9,7 +9,7 @@ import numpy as np
 from halfcat.data.arrow import column_source, dataset_sources, is_instance, table_sources
 from halfcat.errors import ShapeError
 from halfcat.sources import Ragged, Shards
-from halfcat.sources.checks import checked_array, checked_rows
+from halfcat.sources.checks import as_rows, checked_array, checked_rows
 from halfcat.sources.mapped import by_reference
 
 _TORCH_DATA = "torch.utils.data"
@@ -45,7 +45,7 @@ def _unwrapped(given: Any) -> tuple[Any, np.ndarray | None]:
     if hasattr(given, "tensors"):
         return tuple(given.tensors), None
     whole = Fields(given.dataset)
-    return whole.rebuilt(whole.sources), whole.rows(given.indices)
+    return whole.rebuilt(whole.sources), whole.rows(checked_rows(given.indices, whole.length))
 
 
 class Fields:
@@ -83,9 +83,10 @@ class Fields:
         return f"field {name!r}" if self.kind else "the source"
 
     def rows(self, index: Any) -> np.ndarray:
-        """The sources' rows for an index of ours, which is checked."""
-        rows = checked_rows(index, self.length)
-        return rows if self.indices is None else self.indices[rows]
+        """The sources' rows for an index of ours, in the form of ``as_rows``."""
+        if self.indices is None:
+            return as_rows(index, self.length)
+        return self.indices[checked_rows(index, self.length)]
 
     def each_rebuilt(self, parts: Iterable[Iterable[Any]]) -> Iterator[Any]:
         """Containers like the given one, from a sequence of values for each field."""

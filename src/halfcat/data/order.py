@@ -1,10 +1,34 @@
 """The order of an epoch, any stretch of which is worked out when it is needed."""
 
+import ctypes
 import hashlib
+from typing import Any
 
 import numpy as np
 
+from halfcat.backends.base import Backend
+from halfcat.backends.numpy.backend import NUMPY
+from halfcat.core.status import OK, TINY
+from halfcat.dispatch import Arguments, Operation, call
 from halfcat.kernels.gather.feistel import HIGH_BITS, ROUNDS, SMALL_COUNT, SMALL_ROUNDS, Network, one_round
+from halfcat.ops.math import MathBuiltin
+from halfcat.sources.gathering import unit
+
+
+class _Shuffle(Operation):
+    """The arguments are a Network's address, the first place and the step. ``out`` takes the rows."""
+
+    builtin, spec = MathBuiltin(unit("order", "shuffle")), 0
+
+    def precheck(self, backend: Backend, args: Arguments) -> int:
+        return TINY if 8 * Network.from_address(args[0]).count < backend.tiny_bytes else OK
+
+    def fallback(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
+        address, start, step = args
+        return _by_numpy(Network.from_address(address), start + step * np.arange(len(out)))
+
+
+_SHUFFLE = _Shuffle()
 
 
 def network_for(count: int, seed: int, epoch: int) -> Network:
@@ -30,4 +54,5 @@ def _by_numpy(network: Network, places: np.ndarray) -> np.ndarray:
 
 def shuffled(network: Network, start: int, stop: int, step: int) -> np.ndarray:
     """The rows at these places of the permutation, which are below its count."""
-    return _by_numpy(network, np.arange(start, stop, step))
+    rows = np.empty(len(range(start, stop, step)), np.int64)
+    return call(_SHUFFLE, NUMPY, rows, (ctypes.addressof(network), start, step))

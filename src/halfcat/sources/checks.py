@@ -31,6 +31,14 @@ def as_integers(values: Any, name: str) -> np.ndarray:
     return array.astype(np.int64)
 
 
+def as_rows(index: Any, count: int) -> np.ndarray:
+    """``index`` as a row-major int64 array, whose range may be left for a ``Gather`` to check."""
+    rows = as_integers(index, "indices")
+    if rows.dtype.kind == "u":  # the cast would make a huge one negative
+        rows = checked_rows(rows, count)
+    return rows.astype(np.int64, order="C", copy=False)
+
+
 def checked_rows(index: Any, count: int) -> np.ndarray:
     """``index`` as int64 row numbers from 0 to ``count`` - 1. A negative index counts from the end."""
     rows = as_integers(index, "indices")

@@ -1,6 +1,7 @@
 """``Column``: one array of a batch, and how NumPy or torch makes it. The kernels give the same."""
 
 import ctypes
+import math
 import sys
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
@@ -76,6 +77,21 @@ class Column(NamedTuple):
     fill: Any = None
     side: Literal["left", "right"] = "right"
     multiple: int = 1
+
+    @property
+    def extent(self) -> int:
+        """The number of rows."""
+        return int(self.source.starts[-1]) if self.offsets is None else len(self.offsets) - 1
+
+    @property
+    def row_bytes(self) -> float:
+        """What an average row adds to the result, without padding."""
+        nbytes = math.prod(self.source.row_shape) * self.dtype.itemsize if self.role < BOUNDS else 0
+        return (
+            nbytes
+            if self.offsets is None
+            else nbytes * int(self.offsets[-1] - self.offsets[0]) / (self.extent or 1)
+        )
 
     def lengths(self, rows: np.ndarray) -> np.ndarray:
         if self.offsets is None:

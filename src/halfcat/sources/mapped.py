@@ -6,6 +6,7 @@ import os
 import weakref
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,10 +18,14 @@ from halfcat.backends import is_tensor
 _MAPS = Path("/proc/self/maps")
 _TORCH_SHARED_MEMORY = "/dev/shm/torch_"
 
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_ssize_t
-_libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *(ctypes.c_int,) * 3, ctypes.c_int64)
-_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+@cache
+def _libc() -> Any:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_ssize_t
+    libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *(ctypes.c_int,) * 3, ctypes.c_int64)
+    libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+    return libc
 
 
 class _Mapping:
@@ -30,10 +35,10 @@ class _Mapping:
         with open(path, "r+b" if writable else "rb", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
             protection = mmap.PROT_READ | mmap.PROT_WRITE * writable
-            address = _libc.mmap(None, size or 1, protection, mmap.MAP_SHARED, file.fileno(), 0)
+            address = _libc().mmap(None, size or 1, protection, mmap.MAP_SHARED, file.fileno(), 0)
         if address == -1:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), os.fspath(path))
-        weakref.finalize(self, _libc.munmap, address, size or 1).atexit = False
+        weakref.finalize(self, _libc().munmap, address, size or 1).atexit = False
         data = (address, not writable)
         self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
 

@@ -69,6 +69,10 @@ class Shards:
             if step == 1:
                 return self.row_map.span(start, max(start, stop))
             index = np.arange(start, stop, step)
+        elif str(getattr(index, "dtype", "")).endswith("bool"):
+            if tuple(index.shape) != self.shape[:1]:
+                raise IndexError(f"the mask has shape {tuple(index.shape)}, but there are {len(self)} rows")
+            index = np.flatnonzero(np.asarray(index))
         return take_rows(self.row_map, index)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:

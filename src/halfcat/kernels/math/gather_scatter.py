@@ -11,9 +11,10 @@ from llvmlite import ir
 from halfcat.core.status import OK, SHAPE_MISMATCH
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
-from halfcat.jit.system import imin, prefetch
-from halfcat.kernels.math.iterator import SHORT, TARGET, LoopBlock, as_block, copy_strided
-from halfcat.kernels.simd.lanes import HALF, Span, first_lanes, spans, whole_spans
+from halfcat.jit.system import imin, memcpy, prefetch, udiv
+from halfcat.kernels.cpu.copy.runs import LONG_RUN, move_line, short_runs
+from halfcat.kernels.math.iterator import TARGET, LoopBlock, as_block, copy_strided
+from halfcat.kernels.simd.lanes import HALF, spans, whole_spans
 from halfcat.kernels.simd.vectors import (
     CACHE_LINE,
     LANES,
@@ -29,8 +30,10 @@ from halfcat.kernels.simd.vectors import (
 )
 
 SOURCE, INDEX, SUMS = 1, 2, 3
-#: Rows ahead whose first cache line is asked for. Trades hiding the wait for memory against wasted loads.
+#: Elements ahead that are asked for. Trades hiding the wait for memory against wasted loads.
 AHEAD = 16
+#: The same for whole rows: the bytes that are on their way at a time, and the most of one row.
+IN_FLIGHT_BYTES, FETCHED_BYTES = 4096, 2048
 #: Rows that lie within this many bytes are not asked for.
 NEAR_BYTES = 256 * 1024
 #: Places spread over more bytes than this are asked for ahead of time, STRETCH entries at once.
@@ -61,12 +64,6 @@ def any_outside(builder: ir.IRBuilder, row: Any, count: Any, extent: Any, wrap: 
 def copy_row(builder: ir.IRBuilder, target: Any, source: Any, count: Any, *steps: Any) -> None:
     for span in spans(builder, count):
         span.store(target, span.load(source))
-
-
-@primitive
-def _copy_short(builder: ir.IRBuilder, target: Any, source: Any, count: Any, *steps: Any) -> None:
-    span = Span(builder, WORD(0), first_lanes(builder, count, SHORT), SHORT)
-    span.store(target, span.load(source))
 
 
 @primitive
@@ -175,29 +172,79 @@ def visitor(act: Any, head: Any = None, plain: int = SOURCE, indexed: int = TARG
     return visit
 
 
-def row_visitor(act: Any) -> Any:
-    """A function that runs ``act(target, source, count, target step, source step)`` on each indexed row."""
+@compiled
+def fetch(address: int, nbytes: int) -> None:
+    """Start loading every cache line of a run of bytes."""
+    prefetch(address)
+    for line in range(CACHE_LINE, nbytes + (address & CACHE_LINE - 1), CACHE_LINE):
+        prefetch(address + line)
+
+
+def row_visitor(act: Any, is_run: bool = False, size: int = 0) -> Any:
+    """A function that runs ``act(target, source, count, target step, source step)`` on each indexed row.
+
+    With ``is_run``, a row is ``count`` adjacent bytes, which ``size`` may fix. The function may look at
+    ``known`` indices, which are at least the block's rows.
+    """
 
     @compiled
-    def visit(block: LoopBlock) -> int:
+    def visit(block: LoopBlock, given: int, known: int) -> int:
         target, source, index = block.operands[TARGET], block.operands[SOURCE], block.operands[INDEX]
-        rows, cols, wrap = block.rows, block.cols, block.wrap
+        rows, count, wrap = block.rows, size if size else given, block.wrap
         extent, picks, step = block.extent, index.at, index.row
         to, target_row, target_col, target_jump = target.at, target.row, target.col, target.jump
         start, source_row, source_col, source_jump = source.at, source.row, source.col, source.jump
         base, jump = (start, source_jump) if source_jump else (to, target_jump)
-        fetched = rows - AHEAD if step and extent * abs(jump) > NEAR_BYTES else 0
+        span = imin(count, FETCHED_BYTES) if is_run and not size else 1
+        ahead = imin(udiv(IN_FLIGHT_BYTES, span + CACHE_LINE), known)
+        is_far = step and extent * abs(jump) > NEAR_BYTES
+        for row in range(ahead if is_far else 0):
+            fetch(base + index_at(picks + row * step, wrap) * jump, span)
+        fetched = known - ahead if is_far else 0
         for row in range(rows):
             i = index_at(picks + row * step, wrap)
             if not is_below(i, extent):
                 return SHAPE_MISMATCH
             if row < fetched:
-                prefetch(base + index_at(picks + (row + AHEAD) * step, 0) * jump)
+                fetch(base + index_at(picks + (row + ahead) * step, wrap) * jump, span)
             into, out_of = to + row * target_row + i * target_jump, start + row * source_row + i * source_jump
-            act(into, out_of, cols, target_col, source_col)
+            act(into, out_of, count, target_col, source_col)
         return OK
 
     return visit
+
+
+@compiled
+def _short_run(target: int, source: int, nbytes: int, target_step: int, source_step: int) -> None:
+    short_runs(target, source, nbytes, 1, 0, 0, 1, 0, 0)
+
+
+@compiled
+def _long_run(target: int, source: int, nbytes: int, target_step: int, source_step: int) -> None:
+    if nbytes >= LONG_RUN:
+        memcpy(target, source, nbytes)
+        return
+    for at in range(0, nbytes - CACHE_LINE, CACHE_LINE):
+        move_line(target + at, source + at)
+    move_line(target + nbytes - CACHE_LINE, source + nbytes - CACHE_LINE)
+
+
+_rows_of_2, _rows_of_4, _rows_of_8, _short_rows = (
+    row_visitor(_short_run, True, size) for size in (2, 4, 8, 0)
+)
+_long_rows = row_visitor(_long_run, True)
+
+
+@compiled
+def move_rows(block: LoopBlock, nbytes: int, known: int) -> int:
+    """Gather or scatter rows of ``nbytes`` adjacent bytes, for ``index_select`` and ``take`` alike."""
+    if nbytes == 2:
+        return _rows_of_2(block, nbytes, known)
+    if nbytes == 4:
+        return _rows_of_4(block, nbytes, known)
+    if nbytes == 8:
+        return _rows_of_8(block, nbytes, known)
+    return _short_rows(block, nbytes, known) if nbytes <= 2 * CACHE_LINE else _long_rows(block, nbytes, known)
 
 
 def _move(builder: ir.IRBuilder, target: ir.Value, source: ir.Value, *unused: ir.Value) -> None:
@@ -211,9 +258,7 @@ def move_unit() -> list[Any]:
     )
     scatter_each = visitor(_move, unrolled(_move))
     check_each = visitor(lambda *_: None)
-    short_rows, long_rows, filled_rows, strided_rows = map(
-        row_visitor, (_copy_short, copy_row, _fill_row, copy_strided)
-    )
+    filled_rows, strided_rows = row_visitor(_fill_row), row_visitor(copy_strided)
 
     @compiled
     def move(address: int) -> int:
@@ -223,10 +268,10 @@ def move_unit() -> list[Any]:
         if index.col != 0 or not (contiguous or block.cols >= LANES):
             return gather_each(block) if source.jump else scatter_each(block)
         if not contiguous:
-            return strided_rows(block)
+            return strided_rows(block, block.cols, block.rows)
         if source.col == 0:
-            return filled_rows(block)
-        return short_rows(block) if block.cols <= SHORT else long_rows(block)
+            return filled_rows(block, block.cols, block.rows)
+        return move_rows(block, 2 * block.cols, block.rows)
 
     @compiled
     def check(address: int) -> int:

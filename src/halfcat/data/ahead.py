@@ -1,0 +1,87 @@
+"""Reads the next batches on a thread while the program works on these, whenever that saves time."""
+
+import contextvars
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from time import perf_counter, process_time, thread_time
+from typing import Any, NamedTuple
+
+from halfcat.runtime import control, cores
+
+if sys.platform == "linux":
+    import resource
+
+#: A thread has to hide this many seconds of reading at a time, to repay waking it and sharing the GIL.
+WORTH_HIDING = 250e-6
+#: The weight of the past in each average. A thread's CPU time reaches the others only every few milliseconds.
+MEMORY = 0.75
+
+
+class _Reading(NamedTuple):
+    result: list[Any]  # of one item, which can be handed on without being kept here
+    seconds: float
+    cpu_seconds: float
+    from_disk: bool
+
+
+def _blocks_read() -> int:
+    """How much the process has read from disks."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock if sys.platform == "linux" else 0
+
+
+def _timed(read: Callable[[Any, bool], Any], job: Any, is_cold: bool) -> _Reading:
+    start, cpu, blocks = perf_counter(), thread_time(), _blocks_read()
+    result = [read(job, is_cold)]
+    return _Reading(result, perf_counter() - start, thread_time() - cpu, _blocks_read() > blocks)
+
+
+class _Pace:
+    """Recent averages of the seconds that reading takes, and those between two readings."""
+
+    def __init__(self) -> None:
+        # OMP_NUM_THREADS does not count: torchrun sets it to 1 for trainers that leave most cores idle.
+        allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        self._cores = min(allowed, cores.quota() or allowed)
+        self._averages = [0.0] * 4
+
+    def note(self, reading: _Reading, away: float, away_cpu: float) -> None:
+        latest = reading.seconds, reading.cpu_seconds, away, away_cpu
+        self._averages = [new + (old - new) * MEMORY for old, new in zip(self._averages, latest, strict=True)]
+
+    def suits_a_thread(self) -> bool:
+        """Whether there is time to hide, and reading waits for a disk or finds a core free."""
+        reading, reading_cpu, away, away_cpu = self._averages
+        has_room = reading_cpu < reading / 2 or away_cpu < away * (self._cores - 0.5)
+        return min(reading, away) >= WORTH_HIDING and has_room
+
+
+def read_in_turn(
+    read: Callable[[Any, bool], Any], jobs: Iterable[Any], ahead: bool | None, prepare: Callable[[], None]
+) -> Iterator[Any]:
+    """Yield ``read(job, is_cold)`` for each job. ``is_cold`` says that the last one had to go to a disk.
+
+    ``ahead`` says whether to use a thread, or is None to go by the timings. ``prepare`` is its first call.
+    """
+
+    def start_thread() -> None:
+        control.this_thread.serial = True
+        prepare()
+
+    jobs, pace, is_cold = iter(jobs), _Pace(), False
+    pool = ThreadPoolExecutor(1, "halfcat-loader", start_thread)  # which starts with its first job
+    coming: Future[_Reading] | None = None
+    job = next(jobs, None)
+    try:
+        while job is not None:
+            reading = coming.result() if coming else _timed(read, job, is_cold)
+            job, coming, is_cold = next(jobs, None), None, reading.from_disk
+            if job is not None and (pace.suits_a_thread() if ahead is None else ahead):
+                coming = pool.submit(contextvars.copy_context().run, _timed, read, job, is_cold)
+            start, cpu = perf_counter(), process_time()
+            yield reading.result.pop()
+            away, away_cpu = perf_counter() - start, process_time() - cpu
+            pace.note(reading, away, away_cpu - (min(reading.cpu_seconds, away) if coming else 0))
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
