@@ -93,8 +93,9 @@ def test_what_may_be_missed_is_reported(index):
     write("m/2_Dense/model.safetensors", "")
     write("m/speakers.pt", "")
     write("m/corpus.txt", "")
+    os.symlink("gone", "m/latest")
     os.truncate("m/corpus.txt", 10**9)
-    with pytest.warns(UserWarning, match=r"left behind: '2_Dense/', 'corpus\.txt', 'speakers\.pt'$"):
+    with pytest.warns(UserWarning, match=r"left behind: '2_Dense/', 'corpus\.txt', 'latest', 'speakers\.pt'$"):
         hc.files.convert("m", "m/half")
     assert sorted(os.listdir("m/half")) == ["config.json", "model.safetensors", "tokenizer.json"]
 

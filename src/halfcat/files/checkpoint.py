@@ -7,7 +7,6 @@ which fails for a file larger than the limit on address space. These are the che
 import json
 import math
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
 from halfcat.core.shapes import Shape
@@ -35,43 +34,53 @@ _NAMES = {
     "F4": FLOAT4_PAIR,
 }
 _CODES = {name: code for code, name in _NAMES.items()}
+_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, sort_keys=True).encode
 
 
 @lru_cache(maxsize=4096, typed=True)
 def _tensor_type(code: str, *sizes: int) -> tuple[Shape, Element, int]:
     """A tensor's shape, element and bytes. The tensors of a checkpoint have few different types."""
     if not all(type(size) is int and size >= 0 for size in sizes) or math.prod(filter(None, sizes)) >> 63:
-        raise ValueError(f"has the impossible shape {list(sizes)}")
+        raise ValueError(f"the shape {list(sizes)} is impossible")
     if code not in _NAMES or (code == "F4" and (not sizes or sizes[-1] % 2)):
-        raise ValueError(f"has dtype {code}, whose rows halfcat cannot address")
+        raise ValueError(f"halfcat cannot address rows of dtype {code}")
     shape, element = (*sizes[:-1], sizes[-1] // 2) if code == "F4" else sizes, element_named(_NAMES[code])
     return shape, element, math.prod(shape) * element.storage.itemsize
 
 
-def _contents(file: File, header: dict[str, Any], start: int, size: int) -> Contents:
-    if (metadata := header.pop(_METADATA, None)) is None:
+def _parse(file: File, text: str, start: int, size: int) -> Contents:
+    firsts, ends = [size - start], [0]
+
+    def stored(entry: dict[str, Any]) -> Any:
+        """Made during the parse, or thousands of live entries would set off the garbage collector."""
+        if type(entry.get("data_offsets")) is not list or type(entry.get("shape")) is not list:
+            return entry
+        try:
+            shape, element, nbytes = _tensor_type(entry.get("dtype"), *entry["shape"])
+            first, end = entry["data_offsets"]
+            if type(first) is not int or end != first + nbytes:
+                raise ValueError(f"its offsets {[first, end]} do not span {nbytes} bytes")
+        except (TypeError, ValueError) as error:
+            return ValueError(error)
+        firsts.append(first)
+        ends.append(end)
+        return Stored(file, start + first, shape, element)
+
+    if not isinstance(arrays := json.loads(text, object_hook=stored), dict):
+        raise ValueError("its header is not a JSON object")
+    if (metadata := arrays.pop(_METADATA, None)) is None:
         metadata = {}
-    if not isinstance(metadata, dict) or not all(isinstance(text, str) for text in metadata.values()):
+    if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise ValueError("its metadata is not a mapping of strings")
-    arrays, end = {}, 0
-    try:
-        places = [(entry["data_offsets"], key, entry) for key, entry in header.items()]
-        for offsets, key, entry in sorted(places, key=itemgetter(0)):
-            if type(entry["shape"]) is not list:
-                raise TypeError
-            try:
-                shape, element, nbytes = _tensor_type(entry["dtype"], *entry["shape"])
-            except ValueError as error:
-                raise ValueError(f"{key!r} {error}") from None
-            if offsets != [end, end + nbytes]:
-                raise ValueError(f"{key!r} has the offsets {offsets}, but needs {[end, end + nbytes]}")
-            arrays[key] = Stored(file, start + end, shape, element)
-            end += nbytes
-    except (KeyError, TypeError):
-        raise ValueError("a tensor lacks a valid dtype, shape or data_offsets") from None
-    if start + end != size:
-        raise ValueError(f"it has {size} bytes, and its header describes {start + end}")
-    return Contents({key: arrays[key] for key in header}, metadata)
+    for key, array in arrays.items():
+        if type(array) is not Stored:
+            reason = array if isinstance(array, ValueError) else "it needs a dtype, a shape and data_offsets"
+            raise ValueError(f"{key!r} is not a tensor: {reason}")
+    if start + max(ends) != size:
+        raise ValueError(f"it has {size} bytes, and its header describes {start + max(ends)}")
+    if sorted(firsts) != sorted(ends) or len(ends) != len(arrays) + 1:
+        raise ValueError("its tensors overlap, leave gaps or share a key")
+    return Contents(arrays, metadata)
 
 
 def read(file: File, size: int) -> Contents:
@@ -80,26 +89,29 @@ def read(file: File, size: int) -> Contents:
             length = int.from_bytes(stream.read(_LENGTH_BYTES), "little")
             if length > min(_LONGEST_HEADER, size - _LENGTH_BYTES):
                 raise ValueError("its header is truncated or too long")
-            header = json.loads(stream.read(length).decode())
-        if not isinstance(header, dict):
-            raise ValueError("its header is not a JSON object")
-        return _contents(file, header, _LENGTH_BYTES + length, size)
+            return _parse(file, stream.read(length).decode(), _LENGTH_BYTES + length, size)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{file.name} is truncated or is not a .safetensors file: {error}") from None
 
 
+@lru_cache(maxsize=4096)
+def _entry_start(name: str, shape: Shape) -> str:
+    code = _CODES[name]
+    sizes = (*shape[:-1], shape[-1] * 2) if code == "F4" else shape
+    return f'{{"dtype":"{code}","shape":{_encode(sizes)},"data_offsets":'
+
+
 def lay_out(file: File, contents: Contents) -> tuple[bytes, dict[str, int]]:
     """Wider elements come first, as the library writes them, so that every tensor is aligned."""
-    arrays, offsets, end = contents.arrays, {}, 0
-    header: dict[str, Any] = {_METADATA: dict(sorted(contents.metadata.items()))} if contents.metadata else {}
-    for key in sorted(arrays, key=lambda key: (-arrays[key].element.storage.itemsize, key)):
+    (arrays, metadata), offsets, end = contents, {}, 0
+    entries = [f'"{_METADATA}":{_encode(metadata)}'] if metadata else []
+    for key in sorted(sorted(arrays), key=lambda key: -arrays[key].element.storage.itemsize):
         array = arrays[key]
-        code, shape = _CODES[array.element.name], array.shape
-        if code == "F4":
-            shape = (*shape[:-1], shape[-1] * 2)
         offsets[key], end = end, end + array.nbytes
-        header[key] = {"dtype": code, "shape": shape, "data_offsets": (offsets[key], end)}
-    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False, check_circular=False).encode()
+        entries.append(
+            f"{_encode(key)}:{_entry_start(array.element.name, array.shape)}[{offsets[key]},{end}]}}"
+        )
+    text = f"{{{','.join(entries)}}}".encode()
     text += b" " * (-len(text) % _ALIGNMENT)
     if len(text) > _LONGEST_HEADER:
         raise ValueError(

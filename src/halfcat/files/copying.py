@@ -26,7 +26,9 @@ Progress = Callable[[int, int], object]
 #: The buffers of all threads together stay below this.
 BUFFER_BYTES = 64 << 20
 #: Smaller jobs do not load the kernels: NumPy, even at its slowest, would finish before they had loaded.
-KERNEL_BYTES = 16 << 20
+KERNEL_JOB_BYTES = 16 << 20
+#: A smaller copy is made by NumPy, whose call costs less.
+KERNEL_COPY_BYTES = 32 << 10
 #: Writes to one file take turns, so more threads than this only wait.
 MAX_THREADS = 4
 #: With arrays of fewer bytes than this on average, threads spend their time queueing for the GIL.
@@ -34,8 +36,9 @@ THREADED_BYTES = 64 << 10
 
 
 def _buffers(room: int, nbytes: int) -> ScratchBuffers:
-    use_kernels = nbytes >= KERNEL_BYTES or NUMPY.loaded or not settings.current.delegate
-    return ScratchBuffers(room, use_kernels=use_kernels)
+    if not settings.current.delegate:
+        return ScratchBuffers(room, 0)
+    return ScratchBuffers(room, KERNEL_COPY_BYTES if nbytes >= KERNEL_JOB_BYTES or NUMPY.loaded else math.inf)
 
 
 def _thread_count(transfers: Sequence[Transfer], nbytes: int, buffer_bytes: int) -> int:
@@ -92,7 +95,7 @@ def _copy_bundles(bundles: Sequence[Bundle], advance: Callable[[int], None]) -> 
     buffers = _buffers(max((b.room for b in bundles), default=0), sum(b.nbytes for b in bundles))
     with np.errstate(all="ignore"):
         for bundle in bundles:
-            copy_bundle(bundle.steps, buffers)
+            copy_bundle(bundle, buffers)
             advance(bundle.nbytes)
 
 

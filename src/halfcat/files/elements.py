@@ -1,7 +1,7 @@
 """The dtypes of stored arrays, and which of them a job may cast."""
 
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import cache
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -107,8 +107,7 @@ class Conversion(NamedTuple):
     widest: int  # bytes of an element
 
 
-@lru_cache(maxsize=256)
-def conversion(sources: frozenset[Element], target: Element) -> Conversion:
+def conversion(sources: set[Element], target: Element) -> Conversion:
     rounds = target.is_floating and any(source.name != target.name for source in sources)
     return Conversion(sources != {target}, rounds, max(e.storage.itemsize for e in (*sources, target)))
 

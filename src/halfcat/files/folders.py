@@ -114,26 +114,23 @@ def _updated_config(name: str, dtype: str | None) -> dict[str, Any]:
 
 def _side_files(source: Path, inner: Path, output: str) -> Iterator[tuple[str, bool]]:
     """The names under ``source / inner``, and whether to carry each. A folder with weights stays."""
-    paths = sorted(path for path in (source / inner).iterdir() if not path.name.startswith("."))
-    if inner.parts and any(_WEIGHTS.search(path.name) for path in paths):
-        yield f"{inner}/", False
-        return
-    for path in paths:
+    for path in sorted((source / inner).iterdir()):
         name = inner / path.name
+        if path.name.startswith((".", "__pycache__")) or os.path.realpath(path) == os.path.realpath(output):
+            continue
         if not path.is_dir():
-            is_weights = _WEIGHTS.search(path.name)
-            yield str(name), not is_weights and path.stat().st_size <= LARGEST_CARRIED_BYTES
-        elif path.is_symlink():
+            is_small = path.is_file() and path.stat().st_size <= LARGEST_CARRIED_BYTES
+            yield str(name), is_small and not _WEIGHTS.search(path.name)
+        elif path.is_symlink() or any(_WEIGHTS.search(entry.name) for entry in path.rglob("*")):
             yield f"{name}/", False
-        elif path.name != "__pycache__" and os.path.realpath(path) != os.path.realpath(output):
+        else:
             yield from _side_files(source, name, output)
 
 
 def _carry(job: Job, source: str, folder: str) -> None:
     """Add the small files of ``source`` to the job, and a warning about others that may be missed."""
     inputs, left = job.inputs, []
-    read = {os.path.normpath(name) for model in inputs.models for name in model.names}
-    read |= {os.path.normpath(model.shard_index.name) for model in inputs.models if model.shard_index}
+    read = {os.path.normpath(file.name) for file in inputs.files}
     for name, is_carried in _side_files(Path(source), Path(), folder):
         old, new = os.path.join(source, name), os.path.join(folder, name)
         if not is_carried:
@@ -153,7 +150,7 @@ def _carry(job: Job, source: str, folder: str) -> None:
             job.outputs.append(Output(copy, b"", size))
     if left:
         job.warnings.append(
-            f"these weights, large files or folders of {source} are left behind: {listed(left)}"
+            f"these in {source} are not small files, and are left behind: {listed(left)}"
         )
 
 

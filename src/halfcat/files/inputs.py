@@ -67,8 +67,9 @@ class Inputs:
             )
         for model in self.models:
             contents = {name: self._read(name) for name in model.names}
-            if model.shard_index:
-                self.warnings += check_index(model.shard_index, contents)
+            if index := model.shard_index:
+                self.files[File(index.name, index.name)] = os.stat(index.name)
+                self.warnings += check_index(index, contents)
         if not allow_missing:
             self.warnings += check_ranks(file.name for file in self.offsets)
         self._kept = self._kept_keys(complete=not missing) if casting.target else set()

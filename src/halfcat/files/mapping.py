@@ -1,5 +1,6 @@
 """Maps the arrays of a job's inputs into memory, each key's shards as one ``Shards``."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,11 +27,11 @@ def _rows(key: str, shards: list[Stored], tensor: Tensor) -> list[tuple[Stored, 
 
 def mapped(inputs: Inputs) -> Any:
     tensors = whole_tensors(inputs, RuleBook((), 0))
-    contents = {file: map_file(file.path) for file in inputs.files}
+    content = cache(map_file)
 
     def view(array: Stored) -> np.ndarray:
         file, offset, shape, element, fortran = array
-        return np.ndarray(shape, element.numeric(), contents[file], offset, order="F" if fortran else "C")
+        return np.ndarray(shape, element.numeric(), content(file.path), offset, order="F" if fortran else "C")
 
     found: dict[str, Any] = {}
     for key, tensor in tensors.items():

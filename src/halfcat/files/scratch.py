@@ -11,29 +11,28 @@ from halfcat.joins import cat
 
 
 class ScratchBuffers:
-    """Two buffers of ``room`` bytes. Copies use the kernels if ``use_kernels``, and otherwise NumPy."""
+    """Two buffers of ``room`` bytes. Copies of ``kernel_bytes`` or more use the kernels, and others NumPy."""
 
-    def __init__(self, room: int, *, use_kernels: bool) -> None:
+    def __init__(self, room: int, kernel_bytes: float) -> None:
         self.main, self.spare = np.zeros((2, room + -room % 64), np.uint8)
-        self.use_kernels = use_kernels
+        self.kernel_bytes = kernel_bytes
 
     def join(self, pieces: list[np.ndarray], axis: int, whole: np.ndarray) -> None:
-        (cat if self.use_kernels else np.concatenate)(pieces, axis, out=whole)
+        (cat if whole.nbytes >= self.kernel_bytes else np.concatenate)(pieces, axis, out=whole)
+
+    def cast(self, pieces: list[np.ndarray], axis: int, whole: np.ndarray) -> None:
+        """A join of pieces that may have other dtypes than ``whole``."""
+        # Some releases of ml_dtypes let no join cast from one of their types to float16.
+        refused = {own for own in {x.dtype for x in pieces} if not np.can_cast(own, whole.dtype, "same_kind")}
+        self.join([x.astype(whole.dtype) if x.dtype in refused else x for x in pieces], axis, whole)
 
     def cut(self, whole: np.ndarray, axis: int, pieces: list[np.ndarray]) -> None:
-        sizes = [piece.shape[axis] for piece in pieces]
-        if self.use_kernels:
-            split(whole, sizes, axis, out=pieces)
+        if whole.nbytes >= self.kernel_bytes:
+            split(whole, [piece.shape[axis] for piece in pieces], axis, out=pieces)
         else:
             before, at = (slice(None),) * axis, 0
-            for piece, size in zip(pieces, sizes, strict=True):
-                piece[...] = whole[(*before, slice(at, at := at + size))]
-
-
-def castable(pieces: list[np.ndarray], dtype: np.dtype) -> list[np.ndarray]:
-    """Cast the pieces that a join would refuse: in some releases of ml_dtypes, its types to float16."""
-    refused = {own for own in {x.dtype for x in pieces} if not np.can_cast(own, dtype, "same_kind")}
-    return [x.astype(dtype) if x.dtype in refused else x for x in pieces] if refused else pieces
+            for piece in pieces:
+                piece[...] = whole[(*before, slice(at, at := at + piece.shape[axis]))]
 
 
 def refuse_overflow(key: str, sources: Iterable[tuple[Stored, np.ndarray]], dtype: np.dtype) -> None:

@@ -23,7 +23,7 @@ class Plan:
 
     @property
     def inputs(self) -> list[Path]:
-        """In the order in which they are joined."""
+        """Every file that is read. Shards are in the order in which they are joined."""
         return [Path(file.name) for file in self._job.inputs.files]
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 from halfcat.core.shapes import Shape
 from halfcat.files.elements import is_all_finite
 from halfcat.files.placement import replaced
-from halfcat.files.scratch import ScratchBuffers, castable, difference, refuse_overflow
+from halfcat.files.scratch import ScratchBuffers, difference, refuse_overflow
 from halfcat.files.stored import Stored
 from halfcat.files.transfers import Side, Span, Transfer
 
@@ -77,7 +77,8 @@ class Tile:
         for array, corner, values in regions:
             array.read(corner, values)
         if pieces:
-            self.buffers.join(castable(pieces, self.values.dtype), transfer.sources.axis, self.values)
+            join = self.buffers.cast if transfer.converts else self.buffers.join
+            join(pieces, transfer.sources.axis, self.values)
             if transfer.rounds and not is_all_finite(self.values):
                 refuse_overflow(
                     transfer.key, [(array, values) for array, _, values in regions], self.values.dtype

@@ -103,7 +103,7 @@ class Transfer:
         self.stop = tuple(map(max, self.start, map(min, self.sources.stop, self.targets.stop)))
         shape, self.element = tuple(map(sub, self.stop, self.start)), self.targets.arrays[0].element
         self.nbytes = math.prod(shape) * self.element.storage.itemsize
-        elements = frozenset([array.element for array in self.sources.arrays])
+        elements = {array.element for array in self.sources.arrays}
         self.converts, self.rounds, self.widest = conversion(elements, self.element)
         self.transposes = any(array.fortran for array in self.sources.arrays)
         sides = self.sources, self.targets

@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,7 +22,7 @@ from halfcat.bench.inputs import filled, same_bits
 from halfcat.bench.measure import Call, Case, Contest, Settings, Target, wall_clock
 from halfcat.core.shapes import Shape
 
-CALLS, COMMANDS, SMALL = "calls", "commands", "small and many"
+CALLS, COMMANDS, SMALL, TINY = "calls", "commands", "small and many", "tiny tensors"
 
 
 def _targets(group: str) -> tuple[Target, Target]:
@@ -42,6 +42,7 @@ TARGETS = (
     *_targets(CALLS),
     *_targets(COMMANDS),
     Target(f"{SMALL}: against load, join, save", 2, lambda row: row.group == SMALL),
+    Target(f"{TINY}: worst against load, join, save", 1, lambda row: row.group == TINY, combine=min),
 )
 
 
@@ -55,6 +56,7 @@ class Work(NamedTuple):
     cast: bool = False  # from float32
     fortran: int = 0  # how many of the shards
     command: bool = False  # in a new process, on both sides
+    shapes: int = 1  # how many different ones a shard's tensors have
 
 
 def usual_way(inputs: list[str], outputs: list[str], dim: int, dtype: str | None) -> None:
@@ -122,10 +124,15 @@ def _write_inputs(work: Work, folder: Path, suffix: str) -> list[str]:
     shape = list(work.shape)
     shape[work.dim] *= work.shards if work.cut else 1
     names = [str(folder / f"{i:05}{suffix}") for i in range(1 if work.cut else work.shards)]
-    values: Callable[[int], np.ndarray] = partial(filled, tuple(shape), "float32" if work.cast else "float16")
+
+    def values(seed: int, variant: int = 0) -> np.ndarray:
+        rows, columns = shape[0] + variant % 16, shape[1] + variant // 16
+        return filled((rows, columns), "float32" if work.cast else "float16", seed)
+
     for i, name in enumerate(names):
         if work.tensors:
-            save_file({f"layer.{k}": values(i + k) for k in range(work.tensors)}, name)
+            tensors = {f"layer.{k}": values(i + k, k % work.shapes) for k in range(work.tensors)}
+            save_file(tensors, name)
         else:
             np.save(name, values(i).reshape(shape[::-1]).T if i < work.fortran else values(i))
     os.sync()
@@ -188,7 +195,13 @@ def _works(settings: Settings) -> Iterator[tuple[str, Work]]:
     yield SMALL, Work("2 shards, command", (about(64), about(768)), 2, 1, command=True)
     yield SMALL, sized("2,000 shards, first axis", 32, 768, 2000, 0)
     yield SMALL, sized("500 shards, last axis", 64, 8, 500, 1)
-    yield SMALL, sized("4 x 2,000 tensors", 32, 64, 4, 0, tensors=2000)
+    yield TINY, sized("4 x 2,000 tensors", 32, 64, 4, 0, tensors=2000)
+    yield TINY, sized("4 x 2,000 tensors, dim 1", 32, 64, 4, 1, tensors=2000)
+    yield TINY, sized("4 x 2,000 tensors, to float16", 32, 64, 4, 0, tensors=2000, cast=True)
+    yield TINY, sized("2 x 5,000 tensors of 500 shapes", 8, 16, 2, 0, tensors=5000, shapes=500)
+    yield TINY, sized("split 2,000 tensors in 4", 32, 64, 4, 0, tensors=2000, cut=True)
+    yield TINY, Work("8 x 3,000 tensors of 128 bytes", (about(8), about(8)), 8, 0, tensors=3000)
+    yield TINY, sized("4 x 300 tensors of 100 KB", 120, 256, 4, 1, tensors=300)
 
 
 def cases(settings: Settings) -> Iterator[Case]:
