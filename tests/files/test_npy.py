@@ -47,7 +47,7 @@ def test_random_shards_join_and_split_back(seed, shards, tile_bytes, monkeypatch
     expected = np.concatenate([part[k] for k in range(len(sections)) for part in parts], dim)
     rule = f"*={dim}:{','.join(map(str, sections))}"
     if seed % 3 == 0:  # as in a process that has not loaded the kernels
-        monkeypatch.setattr(NUMPY, "loaded", False)
+        monkeypatch.setattr(type(NUMPY), "loaded", False)
 
     with hc.options(delegate=seed % 3 == 0):
         same_bits(joined(shards(*(as_saved(rng, piece) for piece in pieces)), rules=[rule]), expected)

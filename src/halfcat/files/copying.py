@@ -17,7 +17,7 @@ from halfcat.files.scratch import ScratchBuffers
 from halfcat.files.staging import staged
 from halfcat.files.stored import HELD_FILES
 from halfcat.files.tiles import Tile
-from halfcat.files.transfers import TILE_BYTES, Transfer, comparisons, copies
+from halfcat.files.transfers import TILE_BYTES, Workload, comparisons, copies
 from halfcat.runtime.control import this_thread, thread_limit
 
 #: Called with the bytes done so far and the bytes in all.
@@ -41,23 +41,18 @@ def _buffers(room: int, nbytes: int) -> ScratchBuffers:
     return ScratchBuffers(room, KERNEL_COPY_BYTES if nbytes >= KERNEL_JOB_BYTES or NUMPY.loaded else math.inf)
 
 
-def _thread_count(transfers: Sequence[Transfer], nbytes: int, buffer_bytes: int) -> int:
-    arrays = sum(len(transfer.sources.arrays) + len(transfer.targets.arrays) for transfer in transfers)
-    if nbytes < max(4 * TILE_BYTES, arrays * THREADED_BYTES):
+def _thread_count(workload: Workload) -> int:
+    if workload.nbytes < max(4 * TILE_BYTES, workload.arrays * THREADED_BYTES):
         return 1
-    return max(min(thread_limit(), MAX_THREADS, BUFFER_BYTES // buffer_bytes), 1)
+    return max(min(thread_limit(), MAX_THREADS, BUFFER_BYTES // (2 * workload.tile_bytes)), 1)
 
 
-def for_each_tile(
-    transfers: Sequence[Transfer], action: Callable[[Tile], None], advance: Callable[[int], None]
-) -> None:
+def for_each_tile(workload: Workload, action: Callable[[Tile], None], advance: Callable[[int], None]) -> None:
     """Of several failures, that of the earliest tile is raised, whatever the threads' timing."""
-    if not transfers:
+    if not workload.nbytes:
         return
-    room = max(math.prod(transfer.tile) * transfer.widest for transfer in transfers)
-    nbytes = sum(transfer.nbytes for transfer in transfers)
-    threads = _thread_count(transfers, nbytes, 2 * room)
-    tiles = enumerate((transfer, *tile) for transfer in transfers for tile in transfer.tiles())
+    threads = _thread_count(workload)
+    tiles = enumerate((transfer, *tile) for transfer in workload for tile in transfer.tiles())
     lock, failures = threading.Lock(), dict[int, BaseException]()
 
     def work(*helpers: threading.Thread) -> None:
@@ -67,7 +62,7 @@ def for_each_tile(
             this_thread.serial = was_serial or threads > 1
             for helper in helpers:
                 helper.start()
-            buffers = _buffers(room, nbytes)
+            buffers = _buffers(workload.tile_bytes, workload.nbytes)
             with np.errstate(all="ignore"):
                 while not failures:
                     with lock:
@@ -120,9 +115,8 @@ def _refuse_changed_inputs(job: Job) -> None:
 
 def carry_out(job: Job, *, force: bool, progress: Progress | None) -> None:
     bundles, large = bundled(job.steps)
-    compared = [transfer for step in large for transfer in comparisons(step)]
-    copied = [transfer for step in large for transfer in copies(step)]
-    advance = _counter(sum(work.nbytes for part in (bundles, compared, copied) for work in part), progress)
+    compared, copied = Workload(large, comparisons), Workload(large, copies)
+    advance = _counter(sum(bundle.nbytes for bundle in bundles) + compared.nbytes + copied.nbytes, progress)
     with ExitStack() as stack:
         for file in islice(job.inputs.files, HELD_FILES):
             file.descriptor = os.open(file.path, os.O_RDONLY)

@@ -149,9 +149,7 @@ def _carry(job: Job, source: str, folder: str) -> None:
             )
             job.outputs.append(Output(copy, b"", size))
     if left:
-        job.warnings.append(
-            f"these in {source} are not small files, and are left behind: {listed(left)}"
-        )
+        job.warnings.append(f"these in {source} are not small files, and are left behind: {listed(left)}")
 
 
 def folder_job(inputs: Inputs, folder: str, steps: list[Step], warnings: list[str]) -> Job:

@@ -2,8 +2,8 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
-from itertools import product
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, product
 from operator import sub
 from typing import NamedTuple
 
@@ -139,3 +139,18 @@ def copies(step: Step) -> list[Transfer]:
         for joined in step.joined.strips
     )
     return [transfer for transfer in found if transfer.nbytes]
+
+
+class Workload:
+    """The transfers of some steps. They are made again when needed: a model may have 100,000 tensors."""
+
+    def __init__(self, steps: Sequence[Step], transfers_of: Callable[[Step], list[Transfer]]) -> None:
+        self._steps, self._transfers_of = steps, transfers_of
+        self.nbytes = self.arrays = self.tile_bytes = 0
+        for transfer in self:
+            self.nbytes += transfer.nbytes
+            self.arrays += len(transfer.sources.arrays) + len(transfer.targets.arrays)
+            self.tile_bytes = max(self.tile_bytes, math.prod(transfer.tile) * transfer.widest)
+
+    def __iter__(self) -> Iterator[Transfer]:
+        return chain.from_iterable(map(self._transfers_of, self._steps))
