@@ -170,6 +170,7 @@ def test_keep_exempts_keys_from_the_cast(model):
         "weight:float8_e5m2 alpha",
         "weight:uint8 weight_scale:float8_e4m3fn weight_scale_2",
         "weight:uint8 weight.absmax weight.quant_map weight.nested_absmax",
+        "weight:float16 weight.absmax",
         "weight:int8 SCB",
         "weight:uint32 scales biases",
         "qweight:int32 qzeros:int32 scales",

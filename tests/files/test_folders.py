@@ -95,7 +95,9 @@ def test_what_may_be_missed_is_reported(index):
     write("m/corpus.txt", "")
     os.symlink("gone", "m/latest")
     os.truncate("m/corpus.txt", 10**9)
-    with pytest.warns(UserWarning, match=r"left behind: '2_Dense/', 'corpus\.txt', 'latest', 'speakers\.pt'$"):
+    with pytest.warns(
+        UserWarning, match=r"left behind: '2_Dense/', 'corpus\.txt', 'latest', 'speakers\.pt'$"
+    ):
         hc.files.convert("m", "m/half")
     assert sorted(os.listdir("m/half")) == ["config.json", "model.safetensors", "tokenizer.json"]
 
@@ -250,7 +252,7 @@ def test_force_replaces_the_checkpoint_and_nothing_else(index):
     before = snapshot("out")
     with pytest.raises(FileExistsError, match="out is not empty: add force=True"):
         hc.files.convert("m", "out")
-    hc.files.convert("m", "out", force=True)
+    assert str(hc.files.convert("m", "out", force=True)).endswith(f"\nremove out/{INDEX}")
     after = snapshot("out")
     assert_weights(load_file("out/model.safetensors"))
     del after["out/model.safetensors"]

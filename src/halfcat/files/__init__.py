@@ -37,9 +37,10 @@ def _finish(job: Job, force: bool, dry_run: bool, progress: Progress | None) -> 
     check_destinations(job.outputs, job.folder, job.inputs.files.values(), force=force)
     for message in job.warnings:
         warnings.warn(message, stacklevel=3)
+    plan = Plan(job)
     if not dry_run:
         carry_out(job, force=force, progress=progress)
-    return Plan(job)
+    return plan
 
 
 def cat(

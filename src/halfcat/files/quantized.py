@@ -49,4 +49,6 @@ def quantized_keys(elements: Mapping[str, Element], *, complete: bool) -> set[st
     scales = {key for key, element in elements.items() if is_scale(key, element)}
     if complete and not scales:
         return scales
-    return scales | {key for key, element in elements.items() if _is_narrow_float(element)}
+    # bitsandbytes may pack 4-bit values into any dtype, and names their scales as parts of the weight.
+    packed = {key.removesuffix(".absmax") for key in scales} & elements.keys()
+    return scales | packed | {key for key, element in elements.items() if _is_narrow_float(element)}

@@ -35,10 +35,16 @@ class Folder(NamedTuple):
         """What it holds now, apart from hidden files."""
         return [name for name in os.listdir(self.name) if name[0] != "."] if os.path.isdir(self.name) else []
 
+    def written(self, outputs: Sequence[Output]) -> list[str]:
+        """The outputs' paths within it."""
+        return [os.path.relpath(output.file.name, self.name) for output in outputs]
+
+    def stale(self, outputs: Sequence[Output]) -> list[str]:
+        """The files of an earlier checkpoint that no output replaces."""
+        return sorted(set(filter(self.own.fullmatch, self.listing())) - set(self.written(outputs)))
+
     def replaced(self, outputs: Sequence[Output]) -> list[str]:
-        """The paths within it that the outputs replace, whether or not they exist."""
-        written = [os.path.relpath(output.file.name, self.name) for output in outputs]
-        return list(dict.fromkeys([*written, *filter(self.own.fullmatch, self.listing())]))
+        return self.written(outputs) + self.stale(outputs)
 
 
 def _require_parent(name: str, path: str) -> os.stat_result:
@@ -183,7 +189,7 @@ def _staged_folder(outputs: Sequence[Output], folder: Folder, force: bool) -> It
     # An existing folder may be a mount point, and files are only renamed within a file system.
     parent = destination if exists else os.path.dirname(destination)
     stage = os.path.join(parent, f".halfcat-{os.urandom(8).hex()}.partial")
-    paths = [os.path.join(stage, os.path.relpath(output.file.name, folder.name)) for output in outputs]
+    paths = [os.path.join(stage, name) for name in folder.written(outputs)]
     try:
         try:
             for inner in set(map(os.path.dirname, paths)):

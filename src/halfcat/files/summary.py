@@ -19,7 +19,8 @@ class Plan:
     """What a call wrote, or with ``dry_run`` would write. Printing it lists every file and tensor."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
+        self._job, folder = job, job.folder
+        self._removed = [Path(folder.name, name) for name in folder.stale(job.outputs)] if folder else []
 
     @property
     def inputs(self) -> list[Path]:
@@ -46,4 +47,4 @@ class Plan:
             shapes = f"{_described(step.sources)} -> {_described(step.targets)}"
             lines.append(f"  {step.key or 'array'}: {step.how}: {shapes}")
         lines += [f"write  {output.file.name} ({output.size:,} bytes)" for output in job.outputs]
-        return "\n".join(lines)
+        return "\n".join(lines + [f"remove {path}" for path in self._removed])
