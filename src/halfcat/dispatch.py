@@ -1,6 +1,6 @@
 """The route of every call: to the kernels if they take it, and otherwise to NumPy or torch.
 
-A compiled builtin returns a result or an integer status. Only this module looks at which. It loads what a
+A compiled builtin returns a result or an integer status. Callers never see a status. It loads what a
 status asks for, without waiting for the compiler, and then hands the call to the operation's fallback.
 """
 
@@ -22,6 +22,7 @@ from halfcat.core.status import (
     OK,
     ON_DEVICE,
     REQUIRES_GRAD,
+    TINY,
     UNAVAILABLE,
     UNSUPPORTED_DTYPE,
     UNSUPPORTED_OUT,
@@ -95,7 +96,12 @@ def call(operation: Operation, backend: Backend, out: Any, args: Arguments) -> A
     if type(result) is not int:
         return result
     normalized = operation.normalize(backend, out, args)
-    result, status = run(operation, backend, out, normalized, result if normalized is args else OK)
+    status = result if normalized is args else OK
+    if status == NOT_LOADED:
+        status = operation.precheck(backend, args)
+    if status == TINY:  # final, and the one case in which a call of `run` would be noticed
+        return operation.fallback(backend, out, args, status)
+    result, status = run(operation, backend, out, normalized, status)
     if status == REQUIRES_GRAD:
         result = operation.record(backend, out, normalized)
     return operation.fallback(backend, out, normalized, status) if result is None else result

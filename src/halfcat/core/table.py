@@ -6,12 +6,12 @@ one geometry share a ``PieceLayout``, so the work for each further piece is four
 
 from ctypes import POINTER, Structure, c_int64, sizeof
 
-#: Higher ranks go to the backend. Trades stack space against nothing that occurs in practice.
+#: Higher ranks go to NumPy or torch. Trades stack space against nothing that occurs in practice.
 MAX_RANK = 32
 #: A layout's axes: one more for ``stack``, and one of size 1 that stands in where a kernel needs an axis.
 AXES = MAX_RANK + 2
 
-# An element type is one integer: its width in bytes, its kind, and the backend's own number for it.
+# A dtype code is one integer: its width in bytes, its kind, and the backend's own number for it.
 WIDTH_MASK, KIND_SHIFT, KIND_MASK, NUMBER_SHIFT = 0xFF, 8, 0x7, 16
 #: The kinds that kernels cast among. Any other type is OPAQUE: moved, never read.
 OPAQUE, UINT8, FLOAT16, BFLOAT16, FLOAT32, FLOAT64, INT32, INT64 = range(8)
@@ -64,7 +64,7 @@ class Table(Structure):
         ("pieces", POINTER(Piece)),
         # Layouts lie `layout_bytes` apart, from the address `layouts` up to `layouts_end`.
         *words("layouts", "layouts_end", "layout_bytes"),
-        # Of all inputs, skipped ones too: a bit for each kind, and the element type if there is just one.
+        # Of all inputs, skipped ones too: a bit for each kind, and the dtype code if there is just one.
         *words("kinds", "dtype_code"),
         *words("order"),  # the bits of `View.order` that all inputs have
         *words("fill"),  # in a padded table, the address that its fills copy from; otherwise 0

@@ -35,7 +35,14 @@ class CopyBuiltin(Builtin):
     def link(self, backend: Backend) -> Callable[..., Any]:
         from halfcat.jit import loader
 
-        return loader.builtin(self.name, loader.link(*self.units(backend))[self.name])
+        functions = loader.link(*self.units(backend))
+        for sibling in (_JOIN, _CUT, _ALLOCATE):  # which cost nothing more now, even to a tiny call
+            if sibling.name in functions:
+                backend.builtins[sibling] = loader.builtin(sibling.name, functions[sibling.name])
+        return loader.builtin(self.name, functions[self.name])
+
+
+_JOIN, _CUT, _ALLOCATE = CopyBuiltin("join"), CopyBuiltin("cut"), CopyBuiltin("empty")
 
 
 class Copy(Operation):
@@ -71,7 +78,7 @@ def check_one_target(dtype: Any, out: Any) -> None:
 class Join(Copy):
     """The arguments are ``(arrays, dim, dtype)``."""
 
-    builtin = CopyBuiltin("join")
+    builtin = _JOIN
 
     def precheck(self, backend: Backend, args: Arguments) -> int:
         return backend.precheck(args[0], TINY_BYTES if self.spec & EAGER else 0)
@@ -126,7 +133,7 @@ class Join(Copy):
 class Cut(Copy):
     """The arguments are ``(whole, axis, extents)``, all checked. ``out`` is None or a tuple."""
 
-    builtin = CopyBuiltin("cut")
+    builtin = _CUT
 
     def precheck(self, backend: Backend, args: Arguments) -> int:
         return backend.precheck(args[:1], len(args[2]) * INPUT_BYTES)
@@ -170,7 +177,7 @@ JOINS, CUTS = (Join(CAT), Join(STACK)), (Cut(CAT), Cut(STACK))
 class _Empty(Operation):
     """The arguments are ``(shape, dtype)``."""
 
-    builtin, spec = CopyBuiltin("empty"), CAT
+    builtin, spec = _ALLOCATE, CAT
 
     def precheck(self, backend: Backend, args: Arguments) -> int:
         return backend.precheck([backend.library.empty(0, device="cpu")], POOLED_BYTES)

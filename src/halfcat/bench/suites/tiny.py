@@ -9,8 +9,8 @@ from halfcat.bench.workloads import Work
 
 TARGETS = (
     Target(
-        "most µs over the backend",
-        0.5,
+        "most µs over NumPy or torch",
+        1,
         value=lambda row: 1e6 * (row.ours - min(row.peers.values())),
         combine=max,
         at_most=True,

@@ -1,1 +1,1 @@
-"""Carries out a copy table on the CPU: kernels, threads and recycled memory. Knows no backend."""
+"""Carries out a copy table on the CPU: chooses kernels, cuts it into tiles, and runs them."""

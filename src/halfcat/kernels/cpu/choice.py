@@ -32,10 +32,10 @@ from halfcat.kernels.simd.vectors import LANES
 MAX_PACKED = 8
 #: The side of a square transposed in registers. A larger one spills them.
 SQUARE_BYTES = 32
-#: A block with this many rows, or bytes, repays a kernel's call. Taking rows further out scatters accesses.
+#: A block with this many rows, or bytes, is worth a kernel's call. Rows further out scatter accesses.
 ENOUGH_ROWS, ENOUGH_BYTES = 16, 256
 
-#: A crossed block with fewer elements does not repay a call. It takes four times as many if it is cast.
+#: A crossed block with fewer elements is not worth a call. It takes four times as many if it is cast.
 ENOUGH_ELEMENTS = 48
 #: Bytes that a tile should hold along a piece's fastest axis, when the whole's is another.
 THICK_BYTES = 256

@@ -9,7 +9,7 @@ from halfcat.kernels.simd.vectors import CACHE_LINE
 #: Bounds on a tile, which is an eighth of the whole. Larger ones prefetch better; smaller ones stay in
 #: cache from one piece to the next, and share out more evenly.
 SMALL_TILE_BYTES, LARGE_TILE_BYTES = 128 * 1024, 256 * 1024
-#: Bytes of one piece that a tile should hold, to repay the call of a kernel.
+#: Bytes of one piece that a tile should hold, to be worth the call of a kernel.
 VISIT_BYTES = 2048
 #: Bounds on a band, and what it should hold of each piece. Short ones overlap reading with writing better,
 #: and long ones spend less on calls.

@@ -27,7 +27,7 @@ from halfcat.kernels.cuda.encoding import (
 
 #: A box that would put fewer elements in each square is not transposed through shared memory.
 SQUARE_ELEMENTS = 512
-#: A row of this many vectors repays a second box for the elements after its last whole vector.
+#: A row of this many vectors is worth a second box for the elements after its last whole vector.
 LONG_VECTORS = 16
 
 as_box, as_bytes, new_axis = pointer_to(Box), pointer_to(c_uint8), on_stack(Axis)
