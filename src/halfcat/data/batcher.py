@@ -38,7 +38,17 @@ def plain_column(source: Any, dtype: Any = None) -> Column:
 
 
 def _as(column: Column, dtype: Any, **changes: Any) -> Column:
-    return column._replace(dtype=dtype_in(backend_of_dtype(column.source.dtype).name, dtype), **changes)
+    return column._replace(dtype=dtype_beside(column.dtype, dtype), **changes)
+
+
+def dtype_beside(model: Any, dtype: Any) -> Any:
+    """``dtype``, which may be a name or of either library, in the library of the dtype ``model``."""
+    if not isinstance(model, np.dtype):
+        return dtype_in("torch", dtype)
+    try:
+        return np.dtype(dtype) if type(dtype).__module__ != "torch" else dtype_in("numpy", dtype)
+    except TypeError:  # perhaps a name that ml_dtypes has yet to register
+        return dtype_in("numpy", dtype)
 
 
 def casts_of(fields: Fields, dtype: Any) -> dict[Any, Any]:
@@ -111,7 +121,7 @@ class Batcher:
             if column is None:
                 continue
             if is_numeric(column.dtype):
-                columns[name] = column = _as(column, column.dtype)  # in the machine's byte order
+                columns[name] = column = _as(column, name_of(column.dtype))  # in the machine's byte order
             if column.offsets is not None or column.source.row_shape:
                 fill = fills.get(name, style.fill)
                 columns[name] = self._padded_field(name, column, fill, is_named=name in fills)

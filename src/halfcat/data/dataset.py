@@ -6,6 +6,7 @@ from operator import index as as_index
 from typing import Any
 
 from halfcat.backends import backend_of_dtype
+from halfcat.batches.fields import as_array
 from halfcat.batches.options import Options
 from halfcat.batches.results import allocate, worker_outbox
 from halfcat.batches.unread import UnreadSamples
@@ -91,7 +92,7 @@ class ArrayDataset:
             return None
         if outbox and any(getattr(source, "requires_grad", False) for source in self.fields.sources):
             return None
-        rows = self.fields.rows(indices)
+        rows = self.fields.rows(as_array(indices) if type(indices) is list else indices)
         (batch,) = batcher(rows, len(rows), partial(_for_trainer, outbox) if outbox else None)
         return list(batch) if type(batch) is tuple else batch
 

@@ -19,7 +19,7 @@ from halfcat.data.order import network_for, shuffled
 from halfcat.kernels.gather.feistel import Network
 
 #: Small batches are read several at a time, up to so many bytes and arrays. Trades calls against the cache.
-GROUP_BYTES, GROUP_ARRAYS = 1024 * 1024, 256
+GROUP_BYTES, GROUP_ARRAYS = 4 * 1024 * 1024, 512
 STATE_VERSION = 1
 
 

@@ -5,15 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from halfcat.backends import is_tensor
-from halfcat.data.batcher import casts_of, plain_column
+from halfcat.backends import BY_TYPE, is_tensor
+from halfcat.data.batcher import casts_of, dtype_beside, plain_column
 from halfcat.data.fields import Fields
 from halfcat.errors import ShapeError
 from halfcat.sources import Ragged, Shards
-from halfcat.sources.checks import checked_array, checked_rows
+from halfcat.sources.checks import checked_rows
 from halfcat.sources.columns import offsets_of
 from halfcat.sources.gathering import Gather
-from halfcat.sources.rows import RowMap
 from halfcat.sources.taking import take_rows
 
 
@@ -36,9 +35,9 @@ def take(source: Any, index: Any, *, dtype: Any = None, out: Any = None) -> Any:
     """
     if dtype is not None and out is not None:
         raise TypeError("give dtype or out, not both: out has a dtype of its own")
-    if isinstance(source, np.ndarray | Shards) or is_tensor(source):
-        rows = RowMap.of(source if isinstance(source, Shards) else checked_array(source, "the source"))
-        return take_rows(rows, index, None if dtype is None else plain_column(source, dtype).dtype, out)
+    if type(source) in BY_TYPE or isinstance(source, np.ndarray | Shards) or is_tensor(source):
+        rows = source.row_map if isinstance(source, Shards) else source
+        return take_rows(rows, index, None if dtype is None else dtype_beside(source.dtype, dtype), out)
     if out is not None:
         raise TypeError(
             f"out takes the rows of one array, tensor or Shards, not of a {type(source).__name__}"

@@ -20,7 +20,7 @@ from halfcat.ops.math import MathBuiltin, _backend_calls
 from halfcat.sources.checks import checked_rows
 from halfcat.sources.columns import Column
 from halfcat.sources.mapped import address_and_strides
-from halfcat.sources.plans import plan_column, result_code
+from halfcat.sources.plans import plan_column
 
 #: ``(shape, dtype)``: a row-major array to fill.
 Allocate = Callable[[tuple[int, ...], Any], Any]
@@ -44,14 +44,27 @@ class _GatherBuiltin(MathBuiltin):
         return super().link(backend)
 
 
-class _GatherColumns(Operation):
-    """See ``kernels.gather.batches.gather``. The backend is that of the results."""
+_narrow_casts = (ctypes.c_int64 * SLOTS)()
 
-    builtin = _GatherBuiltin(unit("batches", "gather"), (unit("tasks", "tasks"),))
 
-    def __init__(self) -> None:
-        self._narrow_casts = (ctypes.c_int64 * SLOTS)()
-        self.spec = ctypes.addressof(self._narrow_casts)
+class _GatherOperation(Operation):
+    """See the builtins in ``kernels.gather``. The backend is that of the results."""
+
+    spec = ctypes.addressof(_narrow_casts)
+
+    def __init__(self, builtin: Unit) -> None:
+        self.builtin = _GatherBuiltin(builtin, (unit("tasks", "tasks"),))
+        #: The backends for which the builtin is known to run.
+        self.ready: set[Backend] = set()
+
+    def load(self, backend: Backend, nbytes: float) -> bool:
+        """Whether it is ready, having been loaded if a call of this size, or many calls, repay that."""
+        if backend not in self.ready:
+            backend.note_slow_call()
+            # Without arguments, a builtin does nothing.
+            if nbytes >= backend.tiny_bytes and attempt(self, backend, None, ()) is not None:
+                self.ready.add(backend)
+        return backend in self.ready
 
     def precheck(self, backend: Backend, args: Arguments) -> int:
         return MODE_ACTIVE if backend.defers_loading() else OK
@@ -64,7 +77,7 @@ class _GatherColumns(Operation):
         def link() -> None:
             from halfcat.jit import loader
 
-            (self._narrow_casts[slot],) = loader.link(wanted).values()
+            (_narrow_casts[slot],) = loader.link(wanted).values()
 
         return dispatch.load(lambda: [wanted], link, wait)
 
@@ -72,12 +85,7 @@ class _GatherColumns(Operation):
         return None
 
 
-GATHER = _GatherColumns()
-
-
-def load_gather(backend: Backend) -> bool:
-    """Whether the builtin is there. A call without arguments only loads it."""
-    return attempt(GATHER, backend, None, ()) is not None
+GATHER, TAKE = _GatherOperation(unit("batches", "gather")), _GatherOperation(unit("take", "take"))
 
 
 class _Plan(NamedTuple):
@@ -113,22 +121,12 @@ class Gather:
 
     def _current_plan(self, count: int) -> _Plan | None:
         backend, plan = self._backend, self._plan
-        if plan is None:
-            backend.note_slow_call()
-            if (
-                count * sum(x.row_bytes for x in self.columns) < backend.tiny_bytes
-                and GATHER.builtin not in backend.builtins
-            ):
-                return None
-            if not load_gather(backend):
-                return None
+        if plan is None and not GATHER.load(backend, count * sum(x.row_bytes for x in self.columns)):
+            return None
         places = [source.places() for source in self._tensors]
         if plan is not None and plan.places == places:
             return plan
-        plans = [
-            plan_column(x, result_code(backend, dtype))
-            for x, dtype in zip(self.columns, self.dtypes, strict=True)
-        ]
+        plans = list(map(plan_column, self.columns, self.dtypes))
         compiled = [i for i, one in enumerate(plans) if one]
         structs = (ColumnPlan * len(compiled))(*filter(None, plans))
         ragged = sum(self.columns[i].offsets is not None for i in compiled)

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -27,37 +28,29 @@ from halfcat.sources.rows import RowMap
 #: Entries of the lookup table for each shard. Trades its size against steps from one shard to the next.
 LOOKUP_ENTRIES = 16
 
-_codes: dict[tuple[Backend, Any], int] = {}
-_casts: dict[tuple[Any, Any], tuple[int, int, int] | None] = {}
 
+@cache
+def codes_of(backend: Backend, source: Any, target: Any, result: Any) -> tuple[int, int, int, int] | None:
+    """The codes of ``source`` and ``target``, the cast's slot and the code of ``result``; or None.
 
-def result_code(backend: Backend, dtype: Any) -> int:
-    """0 for a dtype that the kernels do not make. The backend has to be linked."""
-    if (code := _codes.get((backend, dtype))) is None:
-        backend.learn_dtypes()
-        code = _codes[backend, dtype] = backend.dtype_codes().get(dtype, 0)
-    return code
-
-
-def _cast_of(source: Any, target: Any) -> tuple[int, int, int] | None:
-    """The two dtypes' codes and the slot of the kernel, or None if there is no kernel for the cast."""
-    backend, names = (
-        backend_of_dtype(source),
-        [str(dtype).removeprefix("torch.") for dtype in (source, target)],
-    )
-    codes = [
-        encode_dtype(name, dtype.itemsize, 0) for name, dtype in zip(names, (source, target), strict=True)
-    ]
-    source_kind, kind = (code >> KIND_SHIFT & KIND_MASK for code in codes)
-    if source == target:
-        return codes[0], codes[0], 0
-    number = NARROW_INTEGERS.index(names[0]) + 1 if names[0] in NARROW_INTEGERS else 0
-    if kind <= UINT8 or (source_kind == OPAQUE and not number) or not backend.kernels_cast(source, target):
+    ``result`` is ``target`` as a dtype of ``backend``, which has been linked.
+    """
+    backend.learn_dtypes()
+    if not (result_code := backend.dtype_codes().get(result)):
         return None
-    return codes[0], codes[1], number and (2 * number + (backend.name == "numpy")) * KINDS + kind
+    names = [str(dtype).removeprefix("torch.") for dtype in (source, target)]
+    source_code, code = encode_dtype(names[0], source.itemsize, 0), encode_dtype(names[1], target.itemsize, 0)
+    if source == target:
+        return code, code, 0, result_code
+    number = NARROW_INTEGERS.index(names[0]) + 1 if names[0] in NARROW_INTEGERS else 0
+    source_kind, kind = (x >> KIND_SHIFT & KIND_MASK for x in (source_code, code))
+    own = backend_of_dtype(source)
+    if kind <= UINT8 or (source_kind == OPAQUE and not number) or not own.kernels_cast(source, target):
+        return None
+    return source_code, code, number and (2 * number + (own.name == "numpy")) * KINDS + kind, result_code
 
 
-def is_plain_tensor(tensor: Any) -> bool:
+def _is_plain(tensor: Any) -> bool:
     """Whether its bytes are all that there is to it, and are still there."""
     is_flagged = tensor.requires_grad or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized
     if type(tensor) not in backend_of_dtype(tensor.dtype).plain_types or is_flagged:
@@ -82,7 +75,7 @@ def _describe(rows: RowMap, dtype_code: int) -> Source | None:
     shape, origins, steps, stops, layouts = rows.row_shape, [], [], [], set()
     for array, start, stop in zip(rows.arrays, rows.starts, rows.starts[1:], strict=False):
         if stop > start:
-            if is_tensor(array) and not is_plain_tensor(array):
+            if is_tensor(array) and not _is_plain(array):
                 return None
             address, strides = address_and_strides(array)
             origins.append(address - int(start) * strides[0])
@@ -102,7 +95,7 @@ def _describe(rows: RowMap, dtype_code: int) -> Source | None:
     return source
 
 
-def _source_of(rows: RowMap, dtype_code: int) -> Source | None:
+def source_of(rows: RowMap, dtype_code: int) -> Source | None:
     """It is kept with the RowMap, for as long as the arrays stay where they are."""
     places = rows.places()
     if rows.described is None or rows.described[0] != places:
@@ -110,20 +103,14 @@ def _source_of(rows: RowMap, dtype_code: int) -> Source | None:
     return rows.described[1]
 
 
-def plan_column(column: Column, code: int) -> ColumnPlan | None:
-    """``code`` is the result's, from ``result_code``."""
+def plan_column(column: Column, result: Any) -> ColumnPlan | None:
+    """``result`` is the column's dtype in the library of the results."""
     rows, role, dtype = column.source, column.role, column.dtype
-    if not code or (role != ROWS and column.offsets is None):
+    codes = codes_of(backend_of_dtype(result), dtype if role in LENGTH_ROLES else rows.dtype, dtype, result)
+    if codes is None or (role != ROWS and column.offsets is None):
         return None
-    if role in LENGTH_ROLES:
-        source: Source | None = Source(rows.starts[-1], 1)
-        dtype_code, slot = dtype.itemsize, 0
-    else:
-        if (pair := (rows.dtype, dtype)) not in _casts:
-            _casts[pair] = _cast_of(*pair)
-        if (cast := _casts[pair]) is None:
-            return None
-        source, (_, dtype_code, slot) = _source_of(rows, cast[0]), cast
+    source_code, dtype_code, slot, code = codes
+    source = Source(rows.starts[-1], 1) if role in LENGTH_ROLES else source_of(rows, source_code)
     if source is None or (slot and source.strided):
         return None
     offsets = 0 if column.offsets is None else address_and_strides(column.offsets)[0]

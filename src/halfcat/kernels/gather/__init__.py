@@ -1,5 +1,5 @@
 """The compiled half of ``hc.take`` and ``hc.Loader``. Only ``state`` is imported when the code is cached.
 
-``batches`` is the builtin, which allocates the results and cuts the work into ``tasks``. Those find and copy
-``rows`` with the copy kernels. ``order`` shuffles.
+The builtins ``batches`` and ``take`` allocate the results and cut the work into ``tasks``, which find
+``items`` and move them with the copy kernels. ``order`` shuffles.
 """

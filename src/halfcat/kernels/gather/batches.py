@@ -5,7 +5,7 @@ from typing import Any
 
 from halfcat.core.build import MAX_BYTES, new_axes, new_view
 from halfcat.core.status import FAILED, NO_MEMORY, OK, SHAPE_MISMATCH, UNSUPPORTED
-from halfcat.core.table import words
+from halfcat.core.table import View, words
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to, words_at
 from halfcat.jit.system import (
@@ -28,9 +28,9 @@ from halfcat.jit.system import (
     udiv,
     unbox,
 )
-from halfcat.kernels.gather.items import find_kernels, target_bytes
+from halfcat.kernels.gather.items import TASK_ROWS, find_kernels, target_bytes
 from halfcat.kernels.gather.state import BOUNDS, LONGEST, MASK, ROWS, VALUES, ColumnPlan, Span, Task
-from halfcat.kernels.gather.tasks import TASK_ROWS, as_span, as_task, reads_values
+from halfcat.kernels.gather.tasks import as_span, as_task, reads_values
 from halfcat.kernels.math.gather_scatter import AHEAD, any_outside, index_at, is_below
 from halfcat.kernels.math.state import BackendCalls
 from halfcat.runtime.pool import pooled_bytes
@@ -61,9 +61,18 @@ run_tasks, realloc, error_is_set = extern("halfcat_run_tasks"), extern("realloc"
 
 
 @compiled
+def open_request(request: Request, index: View, extent: int) -> int:
+    """Take the rows from a contiguous vector of int64, and check their range."""
+    request.rows, request.count, request.extent = index.address, index.sizes[0], extent
+    request.tasks = request.room = request.used = request.work = 0
+    return SHAPE_MISMATCH if any_outside(request.rows, request.count, extent, extent) else OK
+
+
+@compiled
 def read_spans(request: Request, column: ColumnPlan, spans: Any) -> bool:
     """False if the offsets have been changed, and no longer fit the values."""
     offsets, rows, extent, fits = words_at(column.offsets), request.rows, request.extent, True
+    total = 0
     for i in range(request.count):
         if i + AHEAD < request.count:
             prefetch(column.offsets + 8 * index_at(rows + 8 * (i + AHEAD), extent))
@@ -71,8 +80,9 @@ def read_spans(request: Request, column: ColumnPlan, spans: Any) -> bool:
         if not is_below(row, extent):
             return False
         start, stop = offsets[row], offsets[row + 1]
-        spans[i].start, spans[i].length = start, stop - start
-        fits &= (start >= 0) & (start <= stop) & (stop <= column.source.extent)
+        spans[i].start, spans[i].length, spans[i].before = start, stop - start, total
+        total += stop - start
+        fits &= (start >= 0) & (start <= stop) & (stop <= column.source.extent) & is_below(total, MAX_BYTES)
     return fits
 
 
@@ -108,7 +118,7 @@ def new_result(request: Request, column: ColumnPlan, number: int, sizes: Any, ou
 @compiled
 def add_tasks(request: Request, column: ColumnPlan, rows: int, count: int, length: int, items: int) -> bool:
     """For the result that was made last, which has room for so many items. False without memory."""
-    step, target, role = target_bytes(column), request.address, column.role
+    step, role = target_bytes(column), column.role
     request.work += items * step + count * ROW_WORK
     pieces = imax(udiv(items * step, TASK_BYTES), ceil_div(count, TASK_ROWS))
     stretch = ceil_div(count, pieces)
@@ -120,46 +130,50 @@ def add_tasks(request: Request, column: ColumnPlan, rows: int, count: int, lengt
         request.tasks = grown
     for first in range(0, count, stretch):
         task = as_task(request.tasks)[request.used]
-        task.column, task.count, task.target, task.length = (
-            column,
-            imin(stretch, count - first),
-            target,
-            length,
-        )
+        task.column, task.count, task.length = column, imin(stretch, count - first), length
         task.rows = rows + first * (8 if role == ROWS else SPAN_BYTES)
         request.used += 1
-        target += task.count * length * step
-        for i in range(task.count if role > MASK else 0):
-            target += as_span(task.rows)[i].length * step
+        earlier = first * length if role <= MASK else as_span(task.rows).before - as_span(rows).before
+        task.target = request.address + earlier * step
     return True
 
 
 @compiled
-def plan_result(request: Request, column: ColumnPlan, number: int, first: int, spans: Any) -> int:
+def new_bounds(request: Request, column: ColumnPlan, number: int, spans: Any, count: int) -> int:
+    sizes, at = new_axes(), 0
+    sizes[0] = 1
+    for i in range(count):
+        sizes[0] += spans[i].length > 0
+    result, bounds = new_result(request, column, number, sizes, 1), int32_at(request.address)
+    if result:
+        bounds[0] = 0
+        for i in range(count):
+            at += spans[i].length > 0
+            bounds[at] = spans[i].before + spans[i].length - spans[0].before
+    return result
+
+
+@compiled
+def plan_result(request: Request, column: ColumnPlan, number: int, first: int, all_spans: Any) -> int:
     """One column of the batch that starts at row ``first``, yet to be filled by its tasks; or 0."""
     count, role, sizes = imin(request.batch_size, request.count - first), column.role, new_axes()
-    rows, length, total, filled = request.rows + 8 * first, 1, count, 0
-    if role != ROWS:
-        rows, length, total = address_of(spans[first]), 0, 0
-        for i in range(first, first + count):
-            size = spans[i].length
-            length, total, filled = imax(length, size), imin(total + size, MAX_BYTES), filled + (size > 0)
+    spans, length = all_spans[first], 0
+    if role == BOUNDS:
+        return new_bounds(request, column, number, spans, count)
+    if ROWS < role <= MASK or role == LONGEST:
+        for i in range(count):
+            length = imax(length, spans[i].length)
     if role == LONGEST:
         return box(length)
-    outer = 2 - (role == ROWS) - (role == BOUNDS) - (role == VALUES)  # axes before those of an item
     if role <= MASK:
-        length = ceil_div(length, column.multiple) * column.multiple
-        sizes[0], sizes[1], total = count, length, count * length
+        length = ceil_div(length, column.multiple) * column.multiple if role != ROWS else 1
+        sizes[0], sizes[1], items = count, length, count * length
     else:
-        sizes[0], sizes[1], length = filled + 1 if role == BOUNDS else total if outer == 1 else 1, total, 0
-    result = new_result(request, column, number, sizes, outer)
-    if result and role == BOUNDS:
-        bounds, at = int32_at(request.address), 0
-        bounds[0] = 0
-        for i in range(first, first + count):
-            if spans[i].length:
-                bounds[at + 1], at = bounds[at] + spans[i].length, at + 1
-    elif result and total and not add_tasks(request, column, rows, count, length, total):
+        items = spans[count - 1].before + spans[count - 1].length - spans[0].before
+        sizes[0], sizes[1] = items if role == VALUES else 1, items
+    result = new_result(request, column, number, sizes, 2 - (role == ROWS) - (role == VALUES))
+    rows = request.rows + 8 * first if role == ROWS else address_of(spans)
+    if result and items and not add_tasks(request, column, rows, count, length, items):
         decref(result)
         return 0
     return result
@@ -217,10 +231,8 @@ def gather(backend: int, arguments: int, count: int) -> int:
     plan = as_tuple(args[0]).items
     if call(numpy_calls().describe, args[1], view, 0) != OK:
         return box(UNSUPPORTED)
-    request.backend, request.allocate, request.extent = unbox(backend), given[1], unbox(plan[3])
-    request.rows, request.count, request.batch_size = view.address, view.sizes[0], unbox(args[2])
-    request.tasks = request.room = request.used = request.work = 0
-    if any_outside(request.rows, request.count, request.extent, request.extent):
+    request.backend, request.allocate, request.batch_size = unbox(backend), given[1], unbox(args[2])
+    if open_request(request, view, unbox(plan[3])) != OK:
         return box(SHAPE_MISMATCH)
     results, spans = new_tuple(unbox(plan[1])), malloc(unbox(plan[2]) * request.count * SPAN_BYTES + 1)
     status = NO_MEMORY

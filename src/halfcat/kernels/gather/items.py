@@ -1,12 +1,13 @@
 """Compiled: finds a source's items, and copies them with the copy engine's kernels."""
 
-from ctypes import Structure
+from ctypes import Structure, c_int64
 from typing import Any
 
 from llvmlite import ir
 
 from halfcat.core.build import kind_of
-from halfcat.core.table import INT32, INT64, KIND_WIDTHS, WIDTH_MASK, Piece, PieceLayout, Table
+from halfcat.core.status import UNSUPPORTED_CAST
+from halfcat.core.table import INT32, INT64, KIND_WIDTHS, WIDTH_MASK, Piece, PieceLayout, Table, words
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack
 from halfcat.jit.system import call, extern, imin, memcpy
@@ -15,13 +16,25 @@ from halfcat.kernels.cpu.copy import casts
 from halfcat.kernels.cpu.copy.lines import _along_rows
 from halfcat.kernels.cpu.state import CONVERT, FIRST, SECOND, THIRD, CopyBlock, Job
 from halfcat.kernels.gather.state import ColumnPlan, Source
+from halfcat.kernels.math.gather_scatter import fetch
 from halfcat.kernels.simd.vectors import integers, load, store_all
+
+#: The most rows in a task, whose places are kept on the stack.
+TASK_ROWS = 1024
+#: A long run is copied in steps of this many elements, between which more of the rows ahead is fetched.
+STEP_ELEMENTS = 512
 
 
 class ItemCopy(Structure):
-    """A join of one piece, which is a strided item. Its two addresses are set for each item."""
+    """What a thread needs to copy items one by one."""
 
-    _fields_ = (("job", Job), ("table", Table), ("piece", Piece), ("layout", PieceLayout))
+    _fields_ = (
+        # A join of one piece, which is a strided item. Its two addresses are set for each item.
+        *(("job", Job), ("table", Table), ("piece", Piece), ("layout", PieceLayout)),
+        # The runs of bytes that will be read. Fetching has got `fetched` bytes into run `next`.
+        *words("count", "next", "fetched"),
+        *((name, c_int64 * TASK_ROWS) for name in ("starts", "sizes")),
+    )
 
 
 new_item_copy, new_block = on_stack(ItemCopy), on_stack(CopyBlock)
@@ -78,7 +91,7 @@ def find_kernels(column: ColumnPlan, narrow_casts: Any) -> int:
     """Returns 0, or the status that asks for a kernel."""
     source = column.source
     if source.strided:
-        return plan_item(column, new_item_copy())
+        return UNSUPPORTED_CAST if column.slot else plan_item(column, new_item_copy())
     if column.slot:
         column.convert = narrow_casts[column.slot]
         return 0 if column.convert else ~column.slot
@@ -93,22 +106,48 @@ def find_kernels(column: ColumnPlan, narrow_casts: Any) -> int:
 
 
 @compiled
-def copy_run(column: ColumnPlan, target: int, start: int, count: int) -> int:
-    """Copy or cast ``count`` row-major items that follow one another. Returns the cast's flags."""
-    if not column.convert:
-        memcpy(target, start, count * source_bytes(column))
-        return 0
+def fetch_ahead(copy: ItemCopy, nbytes: int) -> None:
+    """Start loading so many more bytes of the runs. The CPU cannot guess a jump, and stops at each page."""
+    run, done = copy.next, copy.fetched
+    while nbytes > 0 and run < copy.count:
+        part = imin(nbytes, copy.sizes[run] - done)
+        fetch(copy.starts[run] + done, part)
+        nbytes, done = nbytes - part, done + part
+        if done == copy.sizes[run]:
+            run, done = run + 1, 0
+    copy.next, copy.fetched = run, done
+
+
+@compiled
+def convert(column: ColumnPlan, target: int, start: int, elements: int) -> int:
+    """Returns the cast's flags."""
     block = new_block()
-    block.target, block.source, block.rows, block.cols = target, start, 1, count * column.source.elements
+    block.target, block.source, block.rows, block.cols = target, start, 1, elements
     block.target_row = block.source_row = block.stream = 0
     return call(column.convert, block)
+
+
+@compiled
+def copy_run(column: ColumnPlan, copy: ItemCopy, target: int, start: int, count: int) -> int:
+    """Copy or cast ``count`` row-major items that follow one another. Returns the cast's flags."""
+    width, target_width = column.source.dtype_code & WIDTH_MASK, column.dtype_code & WIDTH_MASK
+    left, flags = count * column.source.elements, 0
+    while left:
+        part = left if left < 2 * STEP_ELEMENTS else STEP_ELEMENTS
+        fetch_ahead(copy, part * width)
+        if column.convert:
+            flags |= convert(column, target, start, part)
+        else:
+            memcpy(target, start, part * width)
+        left, target, start = left - part, target + part * target_width, start + part * width
+    return flags
 
 
 @compiled
 def copy_item(column: ColumnPlan, copy: ItemCopy, target: int, start: int) -> int:
     """``copy`` has been planned if the source is strided."""
     if not column.source.strided:
-        return copy_run(column, target, start, 1)
+        return copy_run(column, copy, target, start, 1)
     copy.table.address, copy.piece.address = target, start
     for tile in range(copy.job.tiles):
         call(the_kernels().copy_tile, copy.job, tile)
@@ -128,7 +167,7 @@ def copy_items(column: ColumnPlan, copy: ItemCopy, target: int, first: int, coun
             flags |= copy_item(column, copy, target, origin + first * step)
             run = 1
         else:
-            flags |= copy_run(column, target, origin + first * step, run)
+            flags |= copy_run(column, copy, target, origin + first * step, run)
         first, target = first + run, target + run * target_bytes(column)
     return flags
 

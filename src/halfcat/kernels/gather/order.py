@@ -1,5 +1,6 @@
 """Compiled: the builtin that works out a stretch of a ``feistel`` permutation, a vector at a time."""
 
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
@@ -14,7 +15,10 @@ from halfcat.kernels.gather.feistel import Network, one_round
 from halfcat.kernels.math.state import BackendCalls
 from halfcat.kernels.simd.halves import Bits
 from halfcat.kernels.simd.lanes import spans, while_any
-from halfcat.kernels.simd.vectors import LANES, Variable, integers, lanewise, load, offset, repeated
+from halfcat.kernels.simd.vectors import Variable, integers, lanewise, load, offset, repeated
+
+#: Places that are worked out together. Each is a long chain of instructions, so it takes many to fill a core.
+LANES = 64
 
 as_network, as_calls = pointer_to(Network), pointer_to(BackendCalls)
 
@@ -35,14 +39,15 @@ class Hashed(Bits):
 @primitive
 def permute(builder: ir.IRBuilder, target: Any, length: Any, start: Any, step: Any, *network: Any) -> None:
     count, bits, size, rounds, keys = network
-    wide, narrow, shift = integers(8, LANES), integers(4, LANES), repeated(builder, bits)
+    spread = partial(repeated, builder, lanes=LANES)
+    wide, narrow, shift = integers(8, LANES), integers(4, LANES), spread(bits)
     mask = builder.sub(builder.shl(WORD(1), bits), WORD(1))
 
     def everywhere(word: ir.Value) -> Hashed:
-        return Hashed(builder, repeated(builder, builder.trunc(word, narrow.element)))
+        return Hashed(builder, spread(builder.trunc(word, narrow.element)))
 
     def through_network(places: ir.Value) -> ir.Value:
-        parts = builder.and_(places, repeated(builder, mask)), builder.lshr(places, shift)
+        parts = builder.and_(places, spread(mask)), builder.lshr(places, shift)
         low, high = (Variable(builder, builder.trunc(part, narrow)) for part in parts)
         with cgutils.for_range(builder, rounds) as loop:
             pair = offset(builder, keys, 16, loop.index)
@@ -53,11 +58,11 @@ def permute(builder: ir.IRBuilder, target: Any, length: Any, start: Any, step: A
                 variable.set(part.value)
         return builder.or_(builder.shl(builder.zext(high.get(), wide), shift), builder.zext(low.get(), wide))
 
-    limit, last = repeated(builder, count), repeated(builder, builder.sub(count, WORD(1)))
+    limit, last = spread(count), spread(builder.sub(count, WORD(1)))
     rows = Variable(builder, last)
-    for span in spans(builder, length):
-        numbers = builder.add(repeated(builder, span.start), ir.Constant(wide, list(range(LANES))))
-        places = builder.add(repeated(builder, start), builder.mul(numbers, repeated(builder, step)))
+    for span in spans(builder, length, LANES):
+        numbers = builder.add(spread(span.start), ir.Constant(wide, list(range(LANES))))
+        places = builder.add(spread(start), builder.mul(numbers, spread(step)))
         # From a place beyond the count, as spare lanes have, the network might never lead below it.
         rows.set(through_network(lanewise(builder, "umin", places, last)))
         for outside in while_any(builder, lambda: builder.icmp_unsigned(">=", rows.get(), limit)):

@@ -10,7 +10,7 @@ PADDED = 1
 MASK = 2  # 1 for each value and 0 for each place of padding
 VALUES = 3  # the rows end to end
 PACKED = 4  # the same, as a batch of one sequence
-LABELS = 5  # the same, with the fill in place of each row's first value
+LABELS = 5  # the same in int64, with the fill in place of each row's first value
 POSITIONS = 6  # of each packed value within its row
 BOUNDS = 7  # 0, and where each packed row that is not empty ends
 LONGEST = 8  # the greatest length, as a Python int
@@ -57,9 +57,9 @@ class ColumnPlan(Structure):
 
 
 class Span(Structure):
-    """A ragged row, checked against its source."""
+    """A ragged row, checked against its source. ``before`` is the sum of the earlier Spans' lengths."""
 
-    _fields_ = words("start", "length")
+    _fields_ = words("start", "length", "before")
 
 
 class Task(Structure):

@@ -1,20 +1,21 @@
 """Compiled: fills the rows of one ``Task``, on any thread."""
 
 import mmap
-from ctypes import c_int64, c_uint8
+from ctypes import c_uint8
 from typing import Any
 
 from llvmlite import ir
 
 from halfcat.jit.compiler import compiled
-from halfcat.jit.structs import address_of, on_stack, pointer_to, primitive
+from halfcat.jit.structs import address_of, on_stack, pointer_to, primitive, words_at
 from halfcat.jit.system import extern, imin, memcpy, select, udiv
 from halfcat.kernels.cpu.copy.runs import move_line
 from halfcat.kernels.gather.items import (
     ItemCopy,
+    convert,
     copy_item,
     copy_items,
-    copy_run,
+    fetch_ahead,
     locate,
     new_item_copy,
     plan_item,
@@ -23,10 +24,8 @@ from halfcat.kernels.gather.items import (
 )
 from halfcat.kernels.gather.state import FILL_BYTES, LABELS, MASK, POSITIONS, ROWS, Span, Task
 from halfcat.kernels.math.gather_scatter import (
-    FETCHED_BYTES,
     INDEX,
     SOURCE,
-    fetch,
     index_at,
     is_below,
     move_rows,
@@ -35,17 +34,15 @@ from halfcat.kernels.math.iterator import TARGET, new_block
 from halfcat.kernels.simd.lanes import spans
 from halfcat.kernels.simd.vectors import integers, repeated
 
-#: The most rows in a task, whose addresses are kept on the stack.
-TASK_ROWS = 1024
 #: Rows up to the first size are gathered into scratch of the second, and cast from there in one call.
 STAGED_ROW_BYTES, STAGE_BYTES = 512, 8 * 1024
-#: Of a row that is copied by a call of its own: how many rows ahead it is fetched.
-ROWS_AHEAD = 2
+#: How far ahead other rows are fetched. Trades hiding the wait for memory against room in the first cache.
+AHEAD_BYTES = 4096
 ANY_ADDRESS = 2**63 - 1
 PAGE, WILL_NEED, WORD_LANES = mmap.PAGESIZE, mmap.MADV_WILLNEED, 8
 
 as_task, as_span = pointer_to(Task), pointer_to(Span)
-new_addresses, new_stage = on_stack(c_int64, TASK_ROWS), on_stack(c_uint8, STAGE_BYTES)
+new_stage = on_stack(c_uint8, STAGE_BYTES)
 advise = extern("madvise")
 
 
@@ -85,35 +82,54 @@ def address_of_row(task: Task, i: int) -> int:
 
 
 @compiled
-def fill_rows(task: Task, copy: ItemCopy) -> int:
-    column, count, block, addresses, flags = task.column, task.count, new_block(), new_addresses(), 0
-    source, nbytes, target_step = column.source, source_bytes(column), target_bytes(column)
-    one_by_one = source.strided or (column.convert != 0 and nbytes > STAGED_ROW_BYTES)
-    to, start, index = block.operands[TARGET], block.operands[SOURCE], block.operands[INDEX]
-    start.at, start.jump, index.at, block.extent, block.wrap = 0, 1, address_of(addresses), ANY_ADDRESS, 0
-    if one_by_one or address_of(source.shards):
-        for i in range(count):
-            addresses[i] = address_of_row(task, i)
-    else:
-        start.at, start.jump, index.at = source.origin, source.step, task.rows
-        block.extent = block.wrap = source.extent
-    if one_by_one:
-        for i in range(count):
-            if i + ROWS_AHEAD < count:
-                fetch(addresses[i + ROWS_AHEAD], imin(nbytes, FETCHED_BYTES))
-            flags |= copy_item(column, copy, task.target + i * target_step, addresses[i])
-        return flags
+def find_runs(task: Task, copy: ItemCopy) -> None:
+    """List where each row starts, and its bytes if they are adjacent."""
+    column, rows = task.column, as_span(task.rows)
+    nbytes = 0 if column.source.strided else source_bytes(column)
+    copy.count, copy.next, copy.fetched = task.count if reads_values(column.role) else 0, 0, 0
+    for i in range(copy.count):
+        if column.role == ROWS:
+            copy.starts[i], copy.sizes[i] = address_of_row(task, i), nbytes
+        else:
+            copy.starts[i] = locate(column.source, rows[i].start) if rows[i].length else 0
+            copy.sizes[i] = rows[i].length * nbytes
 
+
+@compiled
+def fill_together(task: Task, copy: ItemCopy) -> int:
+    column, count, block, flags = task.column, task.count, new_block(), 0
+    source, nbytes = column.source, source_bytes(column)
+    to, start, index = block.operands[TARGET], block.operands[SOURCE], block.operands[INDEX]
+    start.at, start.jump, index.at = source.origin, source.step, task.rows
+    block.extent = block.wrap = source.extent
+    if address_of(source.shards):  # the rows' addresses serve as indices into all of memory
+        find_runs(task, copy)
+        start.at, start.jump, index.at, block.extent, block.wrap = (
+            0,
+            1,
+            address_of(copy.starts),
+            ANY_ADDRESS,
+            0,
+        )
     to.at, to.row, to.jump, start.row, index.row = task.target, nbytes, 0, 0, 8
-    stretch, stage = count, address_of(new_stage())
+    stretch = count
     if column.convert:
-        to.at, stretch = stage, udiv(STAGE_BYTES, nbytes)
+        to.at, stretch = address_of(new_stage()), udiv(STAGE_BYTES, nbytes)
     for first in range(0, count, stretch):
         block.rows = imin(stretch, count - first)
         move_rows(block, nbytes, count - first)
         if column.convert:
-            flags |= copy_run(column, task.target + first * target_step, stage, block.rows)
+            target = task.target + first * target_bytes(column)
+            flags |= convert(column, target, to.at, block.rows * source.elements)
         index.at += 8 * stretch
+    return flags
+
+
+@compiled
+def fill_one_by_one(task: Task, copy: ItemCopy) -> int:
+    flags = 0
+    for i in range(task.count):
+        flags |= copy_item(task.column, copy, task.target + i * target_bytes(task.column), copy.starts[i])
     return flags
 
 
@@ -128,13 +144,9 @@ def fill_ragged(task: Task, copy: ItemCopy) -> int:
         if not reads_values(role):
             count_up(values, length, role == MASK, role == POSITIONS)
         else:
-            later = rows[imin(i + ROWS_AHEAD, task.count - 1)]
-            if later.length:
-                nbytes = imin(later.length * source_bytes(column), FETCHED_BYTES)
-                fetch(locate(column.source, later.start), nbytes)
             flags |= copy_items(column, copy, values, rows[i].start, length)
         if role == LABELS and length:
-            pad(values, step, fill)
+            words_at(values)[0] = words_at(fill)[0]
         if gap:
             pad(target + length * step * (1 - column.left), gap, fill)
         target += length * step + gap
@@ -144,26 +156,26 @@ def fill_ragged(task: Task, copy: ItemCopy) -> int:
 @compiled
 def gather_task(tasks: int, number: int) -> int:
     task, copy = as_task(tasks)[number], new_item_copy()
-    if task.column.source.strided:
-        plan_item(task.column, copy)
-    task.flags = fill_rows(task, copy) if task.column.role == ROWS else fill_ragged(task, copy)
+    column = task.column
+    if column.source.strided:
+        plan_item(column, copy)
+    elif column.role == ROWS and (not column.convert or source_bytes(column) <= STAGED_ROW_BYTES):
+        task.flags = fill_together(task, copy)
+        return 0
+    find_runs(task, copy)
+    fetch_ahead(copy, AHEAD_BYTES)
+    task.flags = fill_one_by_one(task, copy) if column.role == ROWS else fill_ragged(task, copy)
     return 0
 
 
 @compiled
 def request_pages(tasks: int, number: int) -> int:
     """Have the system start reading the task's rows from their files, all at once and no more than them."""
-    task = as_task(tasks)[number]
-    column = task.column
-    for i in range(0 if column.source.strided or not reads_values(column.role) else task.count):
-        start, nbytes = 0, source_bytes(column)
-        if column.role == ROWS:
-            start = address_of_row(task, i)
-        elif as_span(task.rows)[i].length:
-            row = as_span(task.rows)[i]
-            start, nbytes = locate(column.source, row.start), nbytes * row.length
-        if start:
-            advise(start & -PAGE, nbytes + (start & PAGE - 1), WILL_NEED)
+    copy = new_item_copy()
+    find_runs(as_task(tasks)[number], copy)
+    for i in range(copy.count):
+        if copy.sizes[i]:
+            advise(copy.starts[i] & -PAGE, copy.sizes[i] + (copy.starts[i] & PAGE - 1), WILL_NEED)
     return 0
 
 

@@ -33,7 +33,7 @@ SOURCE, INDEX, SUMS = 1, 2, 3
 #: Elements ahead that are asked for. Trades hiding the wait for memory against wasted loads.
 AHEAD = 16
 #: The same for whole rows: the bytes that are on their way at a time, and the most of one row.
-IN_FLIGHT_BYTES, FETCHED_BYTES = 4096, 2048
+IN_FLIGHT_BYTES, FETCHED_BYTES = 12 * 1024, 2048
 #: Rows that lie within this many bytes are not asked for.
 NEAR_BYTES = 256 * 1024
 #: Places spread over more bytes than this are asked for ahead of time, STRETCH entries at once.
