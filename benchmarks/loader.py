@@ -4,6 +4,7 @@ Run ``python benchmarks/loader.py [peers] [training] [cold] [memory]``. It needs
 tensordict. ``halfcat bench epochs`` compares with loops written by hand.
 """
 
+import mmap
 import os
 import sys
 import tempfile
@@ -126,29 +127,37 @@ def cold():
     with tempfile.TemporaryDirectory(dir=".") as folder:
         path = Path(folder, "rows.npy")
 
-        def clock(call, repeats):
+        def evict():
             with path.open("rb") as file:
                 os.fsync(file.fileno())
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+        def clock(call, repeats):
+            evict()
             return wall_clock(call, 1) * repeats
 
-        def run(ours, size, batches):
-            rows = (np.load(path, mmap_mode="r"),)
-            loader = hc.Loader(rows, size, shuffle=True) if ours else numpy_loop(rows, size, None, None)
-            for _ in zip(range(batches), loader, strict=False):
-                pass
+        def run(ours, size, kept):
+            rows = np.load(path, mmap_mode="r")
+            # Eviction by this loop would race with a thread that reads ahead.
+            loader = hc.Loader(rows, size, shuffle=True, read_ahead=False if kept else None)
+            batches = loader if ours else numpy_loop([rows], size, None, None)
+            for i, _ in enumerate(batches, 1):
+                if kept and i % kept == 0:  # as when the file is larger than the memory allowed
+                    rows.base.madvise(mmap.MADV_DONTNEED)
+                    evict()
 
-        for count, width, size in ((1_000_000, 64, 1024), (80_000, 768, 256), (800, 80_000, 32)):
+        for count, width, size, kept in (
+            (10**6, 64, 1024, 0),
+            (80_000, 768, 256, 0),
+            (800, 80_000, 32, 0),
+            (20_000, 2048, 256, 4),
+        ):
             np.save(path, filled((count, width)))
-            for part, batches in (
-                ("an epoch", count),
-                ("a fiftieth of an epoch", max(count // size // 50, 1)),
-            ):
-                calls = {
-                    name: partial(run, name == "hc.Loader", size, batches)
-                    for name in ("hc.Loader", "take loop")
-                }
-                report(f"{count:,} x {width} float16 from disk, {part}", calls, 0, clock)
+            calls = {
+                name: partial(run, name == "hc.Loader", size, kept) for name in ("hc.Loader", "take loop")
+            }
+            note = f", dropped from memory every {kept} batches" if kept else ""
+            report(f"{count:,} x {width} float16 from disk{note}", calls, 0, clock)
 
 
 def memory():

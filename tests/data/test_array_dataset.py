@@ -10,6 +10,7 @@ import torch
 from support import as_numpy, assert_same
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data._utils.collate import default_collate_fn_map
 
 import halfcat as hc
 
@@ -98,6 +99,16 @@ def sorting(samples):
 def test_other_collate_functions_get_a_list(collate):
     dataset = hc.ArrayDataset(hc.Ragged(torch.arange(30), [0, 4, 5, 5, 12, 20, 23, 30]))
     assert_same_batches(epoch(dataset, collate), epoch(listed(dataset), collate))
+
+
+def test_functions_registered_with_torch_are_honoured(monkeypatch):
+    dataset = hc.ArrayDataset({"x": np.eye(3)})
+    monkeypatch.setitem(default_collate_fn_map, set, lambda batch, collate_fn_map: None)
+    with monkeypatch.context() as patch:
+        patch.setattr(hc.ArrayDataset, "read_samples", None)
+        assert hc.collate(dataset.__getitems__([0, 1]))["x"].shape == (2, 3)
+    monkeypatch.setitem(default_collate_fn_map, np.ndarray, lambda batch, collate_fn_map: sum(batch).tolist())
+    assert hc.collate(dataset.__getitems__([0, 1])) == {"x": [1, 1, 0]}
 
 
 def test_the_getitem_of_a_subclass_is_run():

@@ -177,9 +177,10 @@ def test_files_that_are_not_in_memory(tmp_path, monkeypatch, gather_kernels_only
     np.save(tmp_path / "x.npy", np.arange(1000))
     values = np.load(tmp_path / "x.npy", mmap_mode="r")
     loader = hc.Loader((values[:100], hc.Ragged(values, np.arange(101) * 10)), 8, shuffle=True)
-    monkeypatch.setattr("halfcat.data.ahead._blocks_read", iter(range(10**6)).__next__)
+    monkeypatch.setattr("halfcat.data.ahead._disk_bytes", iter(range(0, 10**9, 4096)).__next__)
     monkeypatch.setattr("halfcat.data.loader.GROUP_ARRAYS", 1)
     assert all((rows[:, 0] == 10 * first).all() for first, rows in loader)
+    assert loader._disk.should_request
 
 
 def test_pinned_batches_are_written_in_place(monkeypatch, either_path):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from halfcat.batches import tokens
 from halfcat.batches.options import TARGETS, TOKENS, Options, check_packable, checked_options, masked_field
 from halfcat.batches.unread import UnreadSamples
-from halfcat.batches.walk import Walk, column_of, holds_numbers, registered_with_torch
+from halfcat.batches.walk import Walk, column_of, has_own_join_for_arrays, holds_numbers
 from halfcat.errors import ShapeError
 
 PICKLE_VERSION = 1
@@ -77,7 +77,7 @@ class Collator:
     def __call__(self, batch: Sequence[Any]) -> Any:
         options = self._options
         if type(batch) is UnreadSamples:
-            by_samples = options.style.to == "torch" and registered_with_torch()
+            by_samples = options.style.to == "torch" and has_own_join_for_arrays()
             if not by_samples and (whole := batch.collated(options)) is not None:
                 return whole
         elif type(batch) is not list and isinstance(batch, Mapping | str):

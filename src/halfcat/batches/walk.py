@@ -54,6 +54,17 @@ def registered_with_torch() -> tuple[Any, ...]:
     return known[1]
 
 
+def has_own_join_for_arrays() -> bool:
+    """Whether the program has registered a function for arrays, their scalars, or what holds them."""
+    registered = registered_with_torch()
+    if not registered:
+        return False
+    usual = (sys.modules["torch"].Tensor, np.ndarray, dict, tuple)
+    return any(issubclass(kind, registered) for kind in usual) or any(
+        issubclass(kind, np.generic) for kind in registered if isinstance(kind, type)
+    )
+
+
 def _place(path: Path) -> str:
     return f"field {'.'.join(map(str, path))!r}" if path else "the batch"
 

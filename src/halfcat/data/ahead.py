@@ -1,4 +1,4 @@
-"""Reads the next batches on a thread while the program works on these, whenever that saves time."""
+"""Reads ahead, whenever that saves time: the next batches on a thread, and their pages from the disk."""
 
 import contextvars
 import os
@@ -16,25 +16,48 @@ if sys.platform == "linux":
 #: A thread has to hide this many seconds of reading at a time, to repay waking it and sharing the GIL.
 WORTH_HIDING = 250e-6
 #: The weight of the past in each average. A thread's CPU time reaches the others only every few milliseconds.
-MEMORY = 0.75
+DECAY = 0.75
+#: Half of the usual window that the system reads around a page.
+WINDOW_BYTES = 64 * 1024
 
 
 class _Reading(NamedTuple):
     result: list[Any]  # of one item, which can be handed on without being kept here
     seconds: float
     cpu_seconds: float
-    from_disk: bool
 
 
-def _blocks_read() -> int:
+def _disk_bytes() -> int:
     """How much the process has read from disks."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock if sys.platform == "linux" else 0
+    return resource.getrusage(resource.RUSAGE_SELF).ru_inblock * 512 if sys.platform == "linux" else 0
 
 
-def _timed(read: Callable[[Any, bool], Any], job: Any, is_cold: bool) -> _Reading:
-    start, cpu, blocks = perf_counter(), thread_time(), _blocks_read()
-    result = [read(job, is_cold)]
-    return _Reading(result, perf_counter() - start, thread_time() - cpu, _blocks_read() > blocks)
+class DiskWatch:
+    """Tells when a shuffled epoch should ask the system for just its rows' pages, all at once.
+
+    Left alone, the system reads a window around each page that is touched, the faster way to bring in
+    files that stay in memory. Where they do not stay, most of each window is wasted.
+    """
+
+    def __init__(self, source_bytes: int, row_bytes: float) -> None:
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if sys.platform == "linux" else 0
+        # Reading more than there is reveals a limit that is lower than the machine's memory.
+        self._patience = 0 if source_bytes > memory or row_bytes >= WINDOW_BYTES else source_bytes * 1.1
+        self.should_request = False
+
+    def __enter__(self) -> bool:
+        self._before = _disk_bytes()
+        return self.should_request
+
+    def __exit__(self, *error: Any) -> None:
+        nbytes = _disk_bytes() - self._before
+        self._patience -= nbytes
+        self.should_request = nbytes > 0 and self._patience < 0
+
+
+def _timed(read: Callable[[Any], Any], job: Any) -> _Reading:
+    start, cpu = perf_counter(), thread_time()
+    return _Reading([read(job)], perf_counter() - start, thread_time() - cpu)
 
 
 class _Pace:
@@ -48,7 +71,7 @@ class _Pace:
 
     def note(self, reading: _Reading, away: float, away_cpu: float) -> None:
         latest = reading.seconds, reading.cpu_seconds, away, away_cpu
-        self._averages = [new + (old - new) * MEMORY for old, new in zip(self._averages, latest, strict=True)]
+        self._averages = [new + (old - new) * DECAY for old, new in zip(self._averages, latest, strict=True)]
 
     def suits_a_thread(self) -> bool:
         """Whether there is time to hide, and reading waits for a disk or finds a core free."""
@@ -58,9 +81,9 @@ class _Pace:
 
 
 def read_in_turn(
-    read: Callable[[Any, bool], Any], jobs: Iterable[Any], ahead: bool | None, prepare: Callable[[], None]
+    read: Callable[[Any], Any], jobs: Iterable[Any], ahead: bool | None, prepare: Callable[[], None]
 ) -> Iterator[Any]:
-    """Yield ``read(job, is_cold)`` for each job. ``is_cold`` says that the last one had to go to a disk.
+    """Yield ``read(job)`` for each job.
 
     ``ahead`` says whether to use a thread, or is None to go by the timings. ``prepare`` is its first call.
     """
@@ -69,16 +92,16 @@ def read_in_turn(
         control.this_thread.serial = True
         prepare()
 
-    jobs, pace, is_cold = iter(jobs), _Pace(), False
+    jobs, pace = iter(jobs), _Pace()
     pool = ThreadPoolExecutor(1, "halfcat-loader", start_thread)  # which starts with its first job
     coming: Future[_Reading] | None = None
     job = next(jobs, None)
     try:
         while job is not None:
-            reading = coming.result() if coming else _timed(read, job, is_cold)
-            job, coming, is_cold = next(jobs, None), None, reading.from_disk
+            reading = coming.result() if coming else _timed(read, job)
+            job, coming = next(jobs, None), None
             if job is not None and (pace.suits_a_thread() if ahead is None else ahead):
-                coming = pool.submit(contextvars.copy_context().run, _timed, read, job, is_cold)
+                coming = pool.submit(contextvars.copy_context().run, _timed, read, job)
             start, cpu = perf_counter(), process_time()
             yield reading.result.pop()
             away, away_cpu = perf_counter() - start, process_time() - cpu

@@ -83,6 +83,9 @@ class Batcher:
         self._gather = Gather(list(present.values()), dtypes)
         #: For an average row.
         self.row_bytes = sum(column.row_bytes for column in present.values())
+        self.source_bytes = sum(
+            x.nbytes for rows in {x.source for x in present.values()} for x in rows.arrays
+        )
         self.width = len(present)
 
     def __call__(

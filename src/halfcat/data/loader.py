@@ -4,7 +4,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from operator import index
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ import numpy as np
 
 from halfcat.batches.options import checked_options
 from halfcat.batches.results import library
-from halfcat.data.ahead import read_in_turn
+from halfcat.data.ahead import DiskWatch, read_in_turn
 from halfcat.data.batcher import Batcher, casts_of
 from halfcat.data.fields import Fields
 from halfcat.data.order import network_for, shuffled
@@ -94,6 +94,7 @@ class Loader:
         )
         sources = Fields(fields)
         self._batcher = Batcher(sources, options, casts_of(sources, dtype))
+        self._disk = DiskWatch(self._batcher.source_bytes, self._batcher.row_bytes)
         self.shuffle, self.drop_last, self.read_ahead = bool(shuffle), bool(drop_last), read_ahead
         self.pin_memory = pin_memory and _can_pin(to)
         if seed is None:  # ranks have to agree on it, and their generators may not
@@ -122,12 +123,14 @@ class Loader:
         (rows, batches), size, batcher = self._share(), self.batch_size, self._batcher
         most = max(int(min(GROUP_BYTES // (batcher.row_bytes * size + 1), GROUP_ARRAYS // batcher.width)), 1)
         regular = batches - (rows == (batches - 1) * size)
-        for batch in range(first, regular, most):
-            yield batch * size, min(min(batch + most, regular) * size, rows - (batches - regular))
+        # A short first group tells early whether the rows are on a disk.
+        starts = chain([first], range(first + max(most // 16, 1), regular, most), [regular])
+        for start, end in pairwise(starts) if first < regular else ():
+            yield start * size, min(end * size, rows - (batches - regular))
         if first <= regular < batches:
             yield rows - 1, rows
 
-    def _read(self, network: Network | None, group: tuple[int, int], is_cold: bool) -> Any:
+    def _read(self, network: Network | None, group: tuple[int, int]) -> Any:
         first, end = group
         places = self.rank + first * self.world_size, self.rank + end * self.world_size, self.world_size
         rows, indices = (
@@ -135,9 +138,10 @@ class Loader:
             self._batcher.fields.indices,
         )
         rows = rows if indices is None else indices[rows]
-        return self._batcher(
-            rows, self.batch_size, _pinned if self.pin_memory else None, is_cold and self.shuffle
-        )
+        with self._disk as should_request:
+            return self._batcher(
+                rows, self.batch_size, _pinned if self.pin_memory else None, should_request and self.shuffle
+            )
 
     def _thread_setup(self) -> Callable[[], None]:
         """A new thread would pin memory on the first device, and make a context there."""
