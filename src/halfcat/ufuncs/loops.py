@@ -13,7 +13,7 @@ from halfcat.backends.numpy import internals, slots
 from halfcat.core.table import FLOAT16, KIND_NAMES
 from halfcat.errors import KernelsUnavailable
 from halfcat.jit.unit import Unit
-from halfcat.kernels.ufuncs.state import ARITHMETIC, FORMULAS, MAX_LOOPS, WIDTHS, HalfKernels, Loop
+from halfcat.kernels.ufuncs.state import ARITHMETIC, FE_ERRORS, FORMULAS, MAX_LOOPS, WIDTHS, HalfKernels, Loop
 from halfcat.runtime import control
 
 TABLES = (
@@ -108,6 +108,8 @@ def _candidates(kind: int, kernels: HalfKernels) -> Iterator[tuple[str, slots.Sl
 
 
 def units(kind: int) -> list[Unit]:
+    if not FE_ERRORS:
+        raise KernelsUnavailable("it does not know the floating-point flags of this kind of CPU")
     return [*control.UNITS, Unit(_UNITS, "drivers_unit"), Unit(_UNITS, "half_unit", (kind,))]
 
 

@@ -1,6 +1,6 @@
 """Compiled: runs a formula over the operands of an inner loop, and has NumPy compute its doubtful lanes."""
 
-from ctypes import Structure, c_int64, c_uint8
+from ctypes import Structure, c_int64, c_uint8, sizeof
 from functools import reduce
 from operator import or_
 from typing import Any
@@ -98,7 +98,7 @@ def write_kernel(kind: int, name: str, types: str, builder: ir.IRBuilder, rows: 
                         address,
                         builder.select(builder.bitcast(mask, doubtful.value.type), old, value),
                     )
-                doubt = offset(builder, field("doubts"), 16, listed.get())
+                doubt = offset(builder, field("doubts"), sizeof(Doubt), listed.get())
                 store(builder, doubt, first)
                 store(builder, offset(builder, doubt, 1, Doubt.lanes.offset), builder.zext(mask, WORD))
                 listed.set(builder.add(listed.get(), WORD(1)))

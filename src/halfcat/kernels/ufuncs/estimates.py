@@ -1,7 +1,7 @@
 """The formulas that estimate a function of the C library's, in float32.
 
 If everything within the error bound rounds to one half, so does the library's result. The other lanes,
-under one in a hundred, are doubtful. Each bound covers both errors, and is over twice what was measured.
+under one in a hundred, are doubtful. Each bound covers both errors, with a margin of two.
 """
 
 import math

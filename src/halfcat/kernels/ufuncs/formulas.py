@@ -39,6 +39,7 @@ def sqrt(a: Halves) -> Result:
 
 
 def to_integer(intrinsic: str, a: Halves) -> Result:
+    """The sign is right already. Copying it keeps LLVM from rounding the halves themselves, one by one."""
     return a.context.rounded(a.value.call(intrinsic).call("copysign", a.value)).bits, False
 
 
@@ -125,7 +126,14 @@ def lookup(a: Halves) -> Result:
     return found.convert("trunc", 2), found & Lanes(builder, repeated(builder, lacking)) != 0
 
 
-_RELATIONS = {"equal": "==", "not_equal": "!=", "less": "<", "less_equal": "<=", "greater": ">"}
+_RELATIONS = {
+    "equal": "==",
+    "not_equal": "!=",
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+}
 BY_NAME: dict[str, Callable[..., Result]] = {
     "add": lambda a, b: arithmetic(a.value + b.value, a, b),
     "subtract": lambda a, b: arithmetic(a.value - b.value, a, b),
@@ -145,7 +153,7 @@ BY_NAME: dict[str, Callable[..., Result]] = {
     "logical_and": lambda a, b: ((a.size != 0) & (b.size != 0), False),
     "logical_or": lambda a, b: ((a.size != 0) | (b.size != 0), False),
     "logical_xor": lambda a, b: ((a.size != 0) ^ (b.size != 0), False),
-    **{name: partial(compare, symbol) for name, symbol in (_RELATIONS | {"greater_equal": ">="}).items()},
+    **{name: partial(compare, symbol) for name, symbol in _RELATIONS.items()},
     "maximum": partial(extreme, ">"),
     "minimum": partial(extreme, "<"),
     "fmax": partial(extreme, ">", skips_nan=True),

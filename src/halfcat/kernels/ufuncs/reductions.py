@@ -90,7 +90,7 @@ def add_to_float16(builder: ir.IRBuilder, half: ir.Value, single: ir.Value) -> i
 def reduce_sum(address: int) -> int:
     """For float16. ml_dtypes rounds after each addition, which no vector can do faster."""
     job = as_call(address)
-    if job.steps[1] == 2:
+    if job.steps[1] == 2 and job.dimensions[0] >= PARTIAL_SUMS:
         total, errors = as_halves(job.args[0]), raised_errors()
         result = add_to_float16(total[0], call(job.loop.kernels.sum, job.args[1], job.dimensions[0]))
         set_errors(errors)  # the unused lanes of a register may have raised some

@@ -12,9 +12,8 @@ OPERANDS = 4
 MAX_LOOPS = 160
 
 # The floating-point status flags of <fenv.h>, from which NumPy makes its warnings.
-FE_INVALID, FE_DIVBYZERO, FE_OVERFLOW, FE_UNDERFLOW = (
-    (1, 4, 8, 16) if platform.machine() == "x86_64" else (1, 2, 4, 8)
-)
+_FLAGS = {"x86_64": (1, 4, 8, 16), "aarch64": (1, 2, 4, 8), "arm64": (1, 2, 4, 8)}
+FE_INVALID, FE_DIVBYZERO, FE_OVERFLOW, FE_UNDERFLOW = _FLAGS.get(platform.machine(), (0, 0, 0, 0))
 FE_ERRORS = FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW
 
 #: For these formulas the CPU raises the same flags as in NumPy's loop.
