@@ -1,3 +1,5 @@
+import platform
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -55,6 +57,9 @@ def same(on_and_off):
             assert got_errors == errors, f"call {i}"
             for x, y in zip(got, wanted, strict=True):
                 assert (x.dtype, x.shape) == (y.dtype, y.shape)
+                if x.dtype == ml_dtypes.bfloat16 and platform.machine() != "x86_64":
+                    # There, which of two NaNs ml_dtypes passes on depends on their place in the row.
+                    x, y = (np.where(np.isnan(z), abs(z), z) for z in (x, y))
                 if x.tobytes() != y.tobytes():
                     bits = f"u{x.itemsize}"
                     np.testing.assert_array_equal(x.view(bits), y.view(bits), f"call {i}")

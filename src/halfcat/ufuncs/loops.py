@@ -13,7 +13,16 @@ from halfcat.backends.numpy import internals, slots
 from halfcat.core.table import FLOAT16, KIND_NAMES
 from halfcat.errors import KernelsUnavailable
 from halfcat.jit.unit import Unit
-from halfcat.kernels.ufuncs.state import ARITHMETIC, FE_ERRORS, FORMULAS, MAX_LOOPS, WIDTHS, HalfKernels, Loop
+from halfcat.kernels.ufuncs.state import (
+    ARITHMETIC,
+    FE_ERRORS,
+    FE_INVALID,
+    FORMULAS,
+    MAX_LOOPS,
+    WIDTHS,
+    HalfKernels,
+    Loop,
+)
 from halfcat.runtime import control
 
 TABLES = (
@@ -67,7 +76,7 @@ def _elementwise(name: str, types: str, kind: int) -> Fields:
         "part": "elementwise_part",
         "smallest": _smallest(name, kind),
         "grain": GRAIN // 4 if name in _COSTLY else GRAIN,
-        "raises": name in ARITHMETIC,
+        "raises": FE_ERRORS & ~FE_INVALID if name in ARITHMETIC else 0,
         "inputs": types.index("-"),
         "operands": len(chars),
         "widths": tuple(WIDTHS[char] for char in chars),

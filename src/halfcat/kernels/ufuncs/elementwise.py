@@ -131,10 +131,11 @@ def run_kernel(job: Call, rows: Rows, count: int) -> None:
     loop = job.loop
     rows.start, rows.end, rows.table = 0, count, loop.table
     while rows.start < count:
-        rows.raised = 0 if loop.raises else raised_errors()
+        rows.raised = raised_errors()
         listed = call(loop.formula, rows)
-        if not loop.raises:
-            set_errors(rows.raised)
+        raised = raised_errors()
+        if raised != rows.raised:
+            set_errors(rows.raised | raised & loop.raises)
         for i in range(listed):
             start, lanes = rows.doubts[i].start, rows.doubts[i].lanes
             length = LANES if lanes == EVERY_LANE else 1

@@ -1,8 +1,8 @@
 """The formulas whose results are exact. Each gives its outputs, and last a mask of its doubtful lanes.
 
 A lane is *doubtful* if NumPy's loop might give other bits, or raise a flag that the formula does not.
-That loop then computes it. Outside ``state.ARITHMETIC`` formulas raise no flags, and a signalling NaN is
-always doubtful.
+That loop then computes it. Only the formulas in ``state.ARITHMETIC`` raise flags, and never FE_INVALID. A
+signalling NaN is always doubtful.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from halfcat.jit.structs import WORD
 from halfcat.kernels.math import formulas as shared
 from halfcat.kernels.simd.halves import HAS_HALF_CONVERSION
 from halfcat.kernels.simd.lanes import HALF, SIGN
-from halfcat.kernels.simd.vectors import LANES, load, offset, repeated
+from halfcat.kernels.simd.vectors import LANES, Variable, any_lane, load, offset, repeated
 from halfcat.kernels.ufuncs import estimates
 from halfcat.kernels.ufuncs.calls import gather
 from halfcat.kernels.ufuncs.operands import Halves, Lanes
@@ -24,9 +24,13 @@ Result = tuple[Any, ...]
 
 
 def arithmetic(values: Lanes, a: Halves, b: Halves | None = None) -> Result:
-    """Which of two NaNs comes out is up to NumPy's compiler."""
-    result = a.context.rounded(values)
-    doubtful = a.is_nan & (b.is_nan if b else False)
+    """A NaN is certain only if it is the one quiet NaN among the inputs. Of two, either may come out."""
+    builder, result = values.builder, a.context.rounded(values)
+    odd_nans = Variable(builder, result.is_nan.value)
+    with builder.if_then(any_lane(builder, odd_nans.get()), likely=False):
+        passed_on = (a.is_nan ^ b.is_nan) & ~b.is_signalling if b else a.is_nan
+        odd_nans.set((result.is_nan & (~passed_on | a.is_signalling)).value)
+    doubtful = Lanes(builder, odd_nans.get())
     if a.is_float16 and HAS_HALF_CONVERSION:  # NumPy looks for underflow before rounding, and the CPU after
         doubtful |= result.size == a.normal
     elif a.is_float16:
@@ -35,7 +39,7 @@ def arithmetic(values: Lanes, a: Halves, b: Halves | None = None) -> Result:
 
 
 def sqrt(a: Halves) -> Result:
-    return a.context.rounded(a.value.call("sqrt")).bits, a.rank < 0
+    return a.context.rounded(a.value.call("sqrt")).bits, (a.rank < 0) | a.is_signalling
 
 
 def to_integer(intrinsic: str, a: Halves) -> Result:

@@ -16,7 +16,8 @@ _FLAGS = {"x86_64": (1, 4, 8, 16), "aarch64": (1, 2, 4, 8), "arm64": (1, 2, 4, 8
 FE_INVALID, FE_DIVBYZERO, FE_OVERFLOW, FE_UNDERFLOW = _FLAGS.get(platform.machine(), (0, 0, 0, 0))
 FE_ERRORS = FE_INVALID | FE_DIVBYZERO | FE_OVERFLOW | FE_UNDERFLOW
 
-#: For these formulas the CPU raises the same flags as in NumPy's loop.
+#: For these formulas the CPU raises the same flags as in NumPy's loop. FE_INVALID is the exception, since
+#: LLVM's test for a NaN raises it on ARM.
 ARITHMETIC = ("add", "subtract", "multiply", "divide", "square", "reciprocal", "sqrt")
 _BY_TYPES = {
     "e->e": "square reciprocal sqrt ceil floor trunc rint absolute fabs negative sign lookup",
@@ -52,7 +53,7 @@ class Loop(Structure):
         *words("takes_context"),  # whether it is an ArrayMethod's loop, which has one more argument in front
         *words("run", "reduce"),  # drivers, which take a Call; `reduce` may be 0
         *words("task", "part", "grain"),  # see `calls.in_parallel`
-        *words("formula", "raises"),  # a kernel, and whether it is one of ARITHMETIC
+        *words("formula", "raises"),  # a kernel, and those of its flags that count
         *words("inputs", "operands"),
         ("widths", c_int64 * OPERANDS),
         *words("kind"),
