@@ -82,7 +82,7 @@ def remainder(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
     return lanewise(builder, "copysign", builder.select(moves, builder.fadd(rest, b), rest), b)
 
 
-def _ordered(builder: ir.IRBuilder, raw: ir.Value, kind: int) -> tuple[ir.Value, ir.Value]:
+def ordered(builder: ir.IRBuilder, raw: ir.Value, kind: int) -> tuple[ir.Value, ir.Value]:
     """Signed integers in the order of the values, with both zeros at 0, and a mask of the NaNs."""
     size = builder.and_(raw, splat(raw.type, SIGN - 1))
     negative = builder.icmp_signed("<", raw, splat(raw.type, 0))
@@ -92,16 +92,16 @@ def _ordered(builder: ir.IRBuilder, raw: ir.Value, kind: int) -> tuple[ir.Value,
 
 def clamp(builder: ir.IRBuilder, kind: int, x: ir.Value, low: ir.Value, high: ir.Value) -> ir.Value:
     """NaN if any of the three is, and ``high`` wherever ``low`` is above it."""
-    rank, any_nan = _ordered(builder, x, kind)
+    rank, any_nan = ordered(builder, x, kind)
     for bound, beyond in ((low, "<"), (high, ">")):
-        limit, is_nan = _ordered(builder, bound, kind)
+        limit, is_nan = ordered(builder, bound, kind)
         moves, any_nan = builder.icmp_signed(beyond, rank, limit), builder.or_(any_nan, is_nan)
         x, rank = builder.select(moves, bound, x), builder.select(moves, limit, rank)
     return builder.select(any_nan, splat(x.type, SIGN - 1), x)
 
 
 def compare(relation: str, builder: ir.IRBuilder, kind: int, a: ir.Value, b: ir.Value) -> ir.Value:
-    (first, first_nan), (second, second_nan) = _ordered(builder, a, kind), _ordered(builder, b, kind)
+    (first, first_nan), (second, second_nan) = ordered(builder, a, kind), _ordered(builder, b, kind)
     holds = builder.icmp_signed(relation, first, second)
     holds = builder.select(builder.or_(first_nan, second_nan), splat(holds.type, relation == "!="), holds)
     return builder.zext(holds, integers(1, a.type.count))

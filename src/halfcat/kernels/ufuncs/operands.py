@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from halfcat.core.table import FLOAT16
 from halfcat.jit.structs import WORD
-from halfcat.kernels.math.formulas import _ordered
+from halfcat.kernels.math.formulas import ordered
 from halfcat.kernels.simd.halves import narrow, widen
 from halfcat.kernels.simd.lanes import INFINITY, SIGN
 from halfcat.kernels.simd.vectors import LANES, floats, integers, lanewise, repeated, splat
@@ -112,7 +112,7 @@ class Halves:
     @cached_property
     def rank(self) -> Lanes:
         """Integers in the order of the values, with both zeros at 0."""
-        return Lanes(self.bits.builder, _ordered(self.bits.builder, self.bits.value, self.context.kind)[0])
+        return Lanes(self.bits.builder, ordered(self.bits.builder, self.bits.value, self.context.kind)[0])
 
     @cached_property
     def is_nan(self) -> Lanes:
