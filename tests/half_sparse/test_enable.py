@@ -3,8 +3,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import halfcat as hc
+from halfcat.sparse import overrides
 
 
 @pytest.fixture
@@ -113,3 +115,82 @@ def test_the_example_tracks_float32():
         half = example["train"](torch.float16, steps=20)
     assert single[-1] < 0.7 * single[0]
     assert half == pytest.approx(single, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["Adagrad", "SparseAdam"])
+@pytest.mark.parametrize("closure", [None, "positional", "keyword"])
+def test_optimizers_that_would_ruin_a_table_are_stopped(name, closure):
+    table = torch.nn.Embedding(3, 2, sparse=True, dtype=torch.float16)
+    optimizer, before = getattr(torch.optim, name)(table.parameters()), table.weight.clone()
+
+    def backward():
+        (table(torch.tensor([1])).sum() * 1e-4).backward()
+
+    with hc.sparse.enable(), pytest.raises(RuntimeError, match=f"hc.optim.{name}"):
+        optimizer.step(closure=backward) if closure == "keyword" else optimizer.step(
+            backward if closure else backward()
+        )
+    assert torch.equal(table.weight, before)
+    optimizer.step()
+    assert not table.weight.isfinite().all()
+
+
+def test_adagrad_on_dense_float16_is_stopped_only_if_it_divides_by_zero(enabled):
+    table = torch.nn.Embedding(3, 2, dtype=torch.float16)
+    table(torch.tensor([1])).sum().backward()
+    with pytest.raises(RuntimeError, match=r"hc\.optim\.Adagrad"):
+        torch.optim.Adagrad(table.parameters()).step()
+    assert torch.optim.Adagrad(table.parameters(), eps=1e-4).step(lambda: 7) == 7
+    torch.optim.Adagrad(table.float().parameters()).step()
+    assert table.weight.isfinite().all()
+
+
+class Passing(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {}))
+
+
+MODES = {
+    "autocast": lambda: torch.autocast("cpu"),
+    "device": lambda: torch.device("cpu"),
+    "dispatch": Passing,
+}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_step_under_a_mode_touches_only_its_rows(mode, enabled):
+    table = torch.nn.Embedding.from_pretrained(torch.zeros(50_000, 64).bfloat16(), freeze=False, sparse=True)
+    optimizer = torch.optim.SGD(table.parameters(), 1)
+    with MODES[mode]():
+        table(torch.tensor([5] * 512)).sum().backward()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            optimizer.step()
+    assert max(event.cpu_memory_usage for event in profile.events()) < table.weight.nbytes / 4
+    assert table.weight[4:7, 0].tolist() == [0, -512, 0]
+
+
+def fail(*args, **kwargs):
+    raise TypeError("it has changed")
+
+
+@pytest.mark.parametrize("broken", [None, fail], ids=["missing", "failing"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "torch.library.Library._destroy",
+        "torch.library.get_kernel",
+        "torch._C._SafeKernelFunction.call_boxed",
+        "torch.Tensor._values",
+    ],
+)
+def test_a_torch_that_has_changed_is_left_as_it_was(path, broken, monkeypatch):
+    def registrations():
+        return [torch._C._dispatch_dump(f"aten::{name}") for name, _ in overrides._KERNELS]
+
+    before = registrations()
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="does not work with torch"):
+        patch.setattr(path, broken)
+        hc.sparse.enable()
+    assert registrations() == before
+    with hc.sparse.enable():
+        assert is_enabled()

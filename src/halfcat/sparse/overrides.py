@@ -11,10 +11,13 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from halfcat import math as hm
 from halfcat.backends.torch.backend import HALVES, TORCH
-from halfcat.sparse.entries import wide_sums
+from halfcat.errors import KernelsUnavailable
+from halfcat.sparse import guard
+from halfcat.sparse.entries import entries_of, wide_sums
 from halfcat.sparse.halves import add_into, merged
 from halfcat.switch import Handle, Switch
 
@@ -70,7 +73,8 @@ def _dispatch(ours: Callable[..., Any], original: Any, keys: Any, *args: Any, **
     return original.call_boxed(keys, *args, **kwargs) if result is None else result
 
 
-def _register(undo: ExitStack) -> None:
+def _install(undo: ExitStack) -> None:
+    torch.library.Library("aten", "IMPL")._destroy()  # nothing is registered unless it can be taken back
     library = torch.library.Library("aten", "IMPL")
     undo.callback(library._destroy)
     with warnings.catch_warnings():
@@ -78,6 +82,16 @@ def _register(undo: ExitStack) -> None:
         for (name, key), ours in _KERNELS.items():
             original = torch.library.get_kernel(f"aten::{name}", key)
             library.impl(name, partial(_dispatch, ours, original), key, with_keyset=True)
+    if not TORCH.in_mode():  # a call that is passed on to torch, and the accessors that the kernels use
+        zeros = torch.zeros(2, dtype=torch.int64, device="cpu")
+        entries_of(torch.sparse_coo_tensor(zeros[None], zeros, (1,), check_invariants=False).coalesce())
+    undo.enter_context(register_optimizer_step_pre_hook(guard.before_step))
+
+
+def _register(undo: ExitStack) -> None:
+    cause = f"sparse.enable() does not work with torch {torch.__version__}, which is left as it was"
+    with KernelsUnavailable.instead_of_errors(cause):
+        _install(undo)
 
 
 _switch = Switch(_register)
@@ -86,6 +100,7 @@ _switch = Switch(_register)
 def enable() -> Handle:
     """Make torch itself add, coalesce and densify sparse half CPU tensors, and sum embedding gradients wide.
 
+    torch's Adagrad and SparseAdam then refuse a float16 table, which they would ruin: use ``hc.optim``.
     It holds for the whole process, until the handle's ``remove()`` or the end of its ``with`` block.
 
     >>> s = torch.eye(2, dtype=torch.float16).to_sparse()
