@@ -10,7 +10,7 @@ from halfcat.kernels.math import state
 from halfcat.ops.math import SEGMENTS, SORT, KernelOperation, MathBuiltin, precheck_halves, unit
 
 
-class _Optional(KernelOperation):
+class OptionalOperation(KernelOperation):
     """An operation whose result is None if the kernels decline it."""
 
     def fallback(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
@@ -19,7 +19,7 @@ class _Optional(KernelOperation):
         return None
 
 
-class _Coordinates(_Optional):
+class _Coordinates(OptionalOperation):
     """``kernels.math.coordinates`` has the arguments, the second of which is an int64 tensor."""
 
     builtin = MathBuiltin(unit("coordinates", "coordinates"), (SORT, unit("coordinates", "scan_task")))
@@ -28,7 +28,7 @@ class _Coordinates(_Optional):
         return UNSUPPORTED if not args[1].is_cpu else MODE_ACTIVE if backend.defers_loading() else OK
 
 
-class _Merge(_Optional):
+class _Merge(OptionalOperation):
     """The arguments are ``(shape, alpha, indices, values[, indices, values])``."""
 
     builtin = MathBuiltin(unit("merge", "merge"), (SORT, SEGMENTS))

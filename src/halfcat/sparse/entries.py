@@ -69,7 +69,7 @@ def matches(row: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     return sources, places[runs]
 
 
-def _places(indices: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
+def places_of(indices: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:
     """The distinct columns in order, and for each column its place among them."""
     if found := call(GROUP, TORCH, None, (shape, indices)):
         return found
@@ -93,7 +93,7 @@ def merge_in_torch(
     shape: Shape, lists: list[Entries], alpha: float, dtype: torch.dtype, product: bool
 ) -> Entries:
     """``merge`` for any device and shape, whose values may already be wide."""
-    indices, places = _places(torch.cat([indices for indices, _ in lists], 1), shape)
+    indices, places = places_of(torch.cat([indices for indices, _ in lists], 1), shape)
     terms, count = [TORCH.widen(values) for _, values in lists], indices.shape[1]
     if product:
         sides = places.split([len(side) for side in terms])

@@ -140,19 +140,19 @@ def pack(groups: Groups) -> bool:
 
 
 @compiled
-def group(groups: Groups, shared_only: int) -> int:
-    """Find the segments of packed lists, or decline a coordinate out of range. ``release`` must follow."""
-    split, total = groups.lists[0].count, groups.lists[0].count + groups.lists[1].count
+def reserve(groups: Groups) -> bool:
+    """Allocate the working space. ``release`` must follow."""
+    total = groups.lists[0].count + groups.lists[1].count
     groups.nbytes, groups.status[0] = 16 * (total + 1), OK
     groups.entries = groups.memory = allocate_scratch(groups.nbytes)
     groups.starts = groups.memory + 8 * (total + 1)
-    if groups.memory == 0:
-        return NO_MEMORY
-    # One list keeps one thread busy, and is worth only letting go of the GIL.
-    work = imin(split, total - split) * 2 * SORT_COST if split else imin(total * SORT_COST, THREAD_WORK)
-    status = run_parallel(the_sort(), address_of(groups), 2, work) | groups.status[0]
-    if status != OK:
-        return status
+    return groups.memory != 0
+
+
+@compiled
+def find_segments(groups: Groups, shared_only: int) -> None:
+    """Each list has been sorted."""
+    split, total = groups.lists[0].count, groups.lists[0].count + groups.lists[1].count
     if split:
         interleave(groups.entries, groups.starts, split, total)
         groups.entries, groups.starts = address_of(groups.starts), address_of(groups.entries)
@@ -164,7 +164,20 @@ def group(groups: Groups, shared_only: int) -> int:
         starts[count] = i
         count, key = count + (entries[i] >> shift != key), entries[i] >> shift
     starts[count], groups.count = total, count
-    return OK
+
+
+@compiled
+def group(groups: Groups, shared_only: int) -> int:
+    """Find the segments of packed lists, or decline a coordinate out of range. ``release`` must follow."""
+    if not reserve(groups):
+        return NO_MEMORY
+    first, second = groups.lists[0].count, groups.lists[1].count
+    # One list keeps one thread busy, and is worth only letting go of the GIL.
+    work = imin(first, second) * 2 * SORT_COST if first else imin(second * SORT_COST, THREAD_WORK)
+    status = run_parallel(the_sort(), address_of(groups), 2, work) | groups.status[0]
+    if status == OK:
+        find_segments(groups, shared_only)
+    return status
 
 
 @compiled
