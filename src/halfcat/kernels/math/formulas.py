@@ -101,7 +101,7 @@ def clamp(builder: ir.IRBuilder, kind: int, x: ir.Value, low: ir.Value, high: ir
 
 
 def compare(relation: str, builder: ir.IRBuilder, kind: int, a: ir.Value, b: ir.Value) -> ir.Value:
-    (first, first_nan), (second, second_nan) = ordered(builder, a, kind), _ordered(builder, b, kind)
+    (first, first_nan), (second, second_nan) = ordered(builder, a, kind), ordered(builder, b, kind)
     holds = builder.icmp_signed(relation, first, second)
     holds = builder.select(builder.or_(first_nan, second_nan), splat(holds.type, relation == "!="), holds)
     return builder.zext(holds, integers(1, a.type.count))
