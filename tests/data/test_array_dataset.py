@@ -127,7 +127,7 @@ def test_ragged_rows_need_no_fill_in_a_batch_where_they_agree():
     with pytest.raises(hc.ShapeError, match="field 'ids', sample 1"):
         hc.collate(dataset.__getitems__([1, 2]))
     with pytest.raises(IndexError, match="index 3 is out of range for 3 rows"):
-        hc.Collator(pad=0)(dataset.__getitems__([1, 3]))
+        dataset.__getitems__([1, 3])
 
 
 def test_tensors_may_change_and_move_between_batches(any_path):
@@ -136,6 +136,9 @@ def test_tensors_may_change_and_move_between_batches(any_path):
     assert not hc.collate(dataset.__getitems__(range(50)))[0].any()
     x.share_memory_().fill_(1)
     assert hc.collate(dataset.__getitems__(range(50)))[0].all()
+    x.data = torch.ones(2, 4096)
+    with pytest.raises(IndexError):
+        hc.collate(dataset.__getitems__(range(50)))
 
 
 def test_gradients_reach_a_field():

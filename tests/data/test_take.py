@@ -139,6 +139,12 @@ def test_ragged_rows_may_cross_shards(backend, either_path):
         assert [row.tolist() for row in got] == [ragged[i].tolist() for i in index]
 
 
+def test_a_slice_of_ragged_rows_shares_their_values():
+    ragged = hc.Ragged(np.arange(6), [0, 1, 3, 6])
+    assert [row.tolist() for row in ragged[1:]] == [[1, 2], [3, 4, 5]] and len(ragged[2:1]) == 0
+    assert ragged[1:].values is ragged.values
+
+
 def test_several_fields_at_once():
     got = hc.take({"x": np.eye(3), "y": torch.arange(3), "z": None}, [2], dtype=torch.float16)
     assert (got["x"].dtype, got["x"].tolist(), got["y"].tolist(), got["z"]) == (

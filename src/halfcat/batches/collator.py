@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
-from halfcat.batches import tokens
 from halfcat.batches.options import TARGETS, TOKENS, Options, check_packable, checked_options, masked_field
 from halfcat.batches.unread import UnreadSamples
 from halfcat.batches.walk import Walk, column_of, has_own_join_for_arrays, holds_numbers
@@ -29,12 +28,16 @@ def _named_samples(samples: Sequence[Any], option: str) -> Sequence[Mapping[Any,
 
 
 def _packed(samples: Sequence[Mapping[Any, Any]], options: Options) -> dict[str, Any]:
+    from halfcat.batches import tokens  # which `import halfcat` need not wait for
+
     check_packable(samples[0])
     names = [TOKENS] if samples[0].get(TARGETS) is None else [TOKENS, TARGETS]
     return tokens.pack({name: column_of(samples, (name,)) for name in names}, options.style.to)
 
 
 def _masked(samples: Sequence[Mapping[Any, Any]], options: Options, mask: str) -> Any:
+    from halfcat.batches import tokens
+
     walk, style = Walk(options), options.style
     batch = walk.field(samples, style, ())
     if batch.get(mask) is None:

@@ -1,8 +1,8 @@
 """``ArrayDataset``."""
 
+import operator
 from functools import cached_property, partial
 from itertools import pairwise, repeat
-from operator import index as as_index
 from typing import Any
 
 from halfcat.backends import backend_of_dtype
@@ -25,6 +25,12 @@ def _for_trainer(outbox: Any, shape: tuple[int, ...], dtype: Any) -> Any:
     return allocate(shape, dtype, library, library, outbox)[0]
 
 
+def _as_index(indices: Any) -> Any:
+    return (
+        as_array(indices) if type(indices) is list else indices
+    )  # three times as fast as NumPy reads a list
+
+
 class ArrayDataset:
     """A dataset for torch's DataLoader, from which ``collate`` or a ``Collator`` reads whole batches.
 
@@ -44,7 +50,7 @@ class ArrayDataset:
         return self.fields.length
 
     def __getitem__(self, index: int) -> Any:
-        row = as_index(index)
+        row = operator.index(index)
         if not -len(self) <= row < len(self):
             raise IndexError(f"index {row} is out of range for {len(self)} rows")
         row = row if self.fields.indices is None else int(self.fields.indices[row])
@@ -55,7 +61,8 @@ class ArrayDataset:
     def __getitems__(self, indices: Any) -> Any:
         if type(self) is not ArrayDataset and overrides_getitem(self):
             return [self[index] for index in indices]
-        return UnreadSamples(self, indices)
+        # Checked now: a worker may read the samples as it pickles them, where an error would be lost.
+        return UnreadSamples(self, checked_rows(_as_index(indices), len(self)))
 
     @cached_property
     def _unbatched(self) -> Gather:
@@ -64,7 +71,7 @@ class ArrayDataset:
 
     def read_samples(self, indices: Any) -> list[Any]:
         """The samples are views of one new array for each field."""
-        rows, parts = self.fields.rows(checked_rows(indices, len(self))), []
+        rows, parts = self.fields.rows(indices), []
         for column, (values,) in zip(self._unbatched.columns, self._unbatched(rows, len(rows)), strict=True):
             if column.offsets is not None:
                 values = [values[a:b] for a, b in pairwise(offsets_of(column.lengths(rows)).tolist())]
@@ -92,7 +99,7 @@ class ArrayDataset:
             return None
         if outbox and any(getattr(source, "requires_grad", False) for source in self.fields.sources):
             return None
-        rows = self.fields.rows(as_array(indices) if type(indices) is list else indices)
+        rows = self.fields.rows(_as_index(indices))
         (batch,) = batcher(rows, len(rows), partial(_for_trainer, outbox) if outbox else None)
         return list(batch) if type(batch) is tuple else batch
 

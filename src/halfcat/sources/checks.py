@@ -42,6 +42,8 @@ def as_rows(index: Any, count: int) -> np.ndarray:
 def checked_rows(index: Any, count: int) -> np.ndarray:
     """``index`` as int64 row numbers from 0 to ``count`` - 1. A negative index counts from the end."""
     rows = as_integers(index, "indices")
+    if rows.dtype == np.int64 and rows.view(np.uint64).max(initial=0) < count:
+        return rows
     low, high = (int(rows.min()), int(rows.max())) if rows.size else (0, -1)
     if low < -count or high >= count:
         raise IndexError(f"index {low if low < -count else high} is out of range for {count} rows")

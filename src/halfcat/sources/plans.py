@@ -75,7 +75,8 @@ def _describe(rows: RowMap, dtype_code: int) -> Source | None:
     shape, origins, steps, stops, layouts = rows.row_shape, [], [], [], set()
     for array, start, stop in zip(rows.arrays, rows.starts, rows.starts[1:], strict=False):
         if stop > start:
-            if is_tensor(array) and not _is_plain(array):
+            is_as_given = array.shape == (stop - start, *shape) and array.dtype == rows.dtype
+            if not is_as_given or (is_tensor(array) and not _is_plain(array)):
                 return None
             address, strides = address_and_strides(array)
             origins.append(address - int(start) * strides[0])

@@ -43,6 +43,11 @@ class Ragged:
         return len(self.offsets) - 1
 
     def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            start, stop, step = index.indices(len(self))
+            if step != 1:
+                raise ValueError("a slice of ragged rows cannot have a step: use hc.take")
+            return Ragged(self.values, self.offsets[start : max(start, stop) + 1])
         row = checked_rows(as_index(index), len(self))
         return self.values[int(self.offsets[row]) : int(self.offsets[row + 1])]
 

@@ -29,18 +29,18 @@ class RowMap:
         self.arrays, self.starts = arrays, starts
         self.dtype, self.row_shape = arrays[0].dtype, tuple(arrays[0].shape[1:])
         #: The ``places`` that the kernels were last told of, and what they were told.
-        self.described: tuple[list[int], Any] | None = None
+        self.described: tuple[list[Any], Any] | None = None
 
     @staticmethod
     def of(source: Any) -> "RowMap":
         """That of an array, a tensor or Shards."""
         return getattr(source, "row_map", None) or RowMap((source,), (0, source.shape[0]))
 
-    def places(self) -> list[int]:
+    def places(self) -> list[Any]:
         """Changes when a tensor's memory moves, as in ``share_memory_``, or it starts to record gradients."""
-        return (
-            [not x.requires_grad and x.data_ptr() for x in self.arrays] if is_tensor(self.arrays[0]) else []
-        )
+        if not is_tensor(self.arrays[0]):
+            return []
+        return [(x.data_ptr(), x.nbytes, x.requires_grad) for x in self.arrays]
 
     def select(self, rows: np.ndarray) -> Any:
         """A new array of these rows, which are in range."""

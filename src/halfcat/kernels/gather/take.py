@@ -116,7 +116,7 @@ def prepare(request: Request, column: ColumnPlan, args: Any, narrow_casts: Any) 
     is_vector = call(reader.describe, args[1], index, 0) == OK and index.rank == 1 and index.sizes[0] > 0
     if not (is_vector and index.dtype_code == reader.int64 and is_row_major(index, 0)):
         return UNSUPPORTED
-    column.role, column.convert, column.like_numpy = ROWS, 0, request.backend.has_scalars
+    column.role, column.convert, column.like_numpy = ROWS, 0, request.backend.has_scalars  # as NumPy has
     column.dtype_code, column.slot, column.result_code = unbox(codes[1]), unbox(codes[2]), unbox(codes[3])
     status = open_request(request, index, column.source.extent)
     return status if status else find_kernels(column, narrow_casts)
