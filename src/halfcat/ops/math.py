@@ -43,7 +43,7 @@ def _calls_unit(backend: Backend) -> Unit:
 
 
 @cache
-def _backend_calls(backend: Backend) -> int:
+def backend_calls(backend: Backend) -> int:
     from halfcat.jit import loader
 
     codes, functions = backend.dtype_codes(), loader.link(_calls_unit(backend)).values()
@@ -70,7 +70,7 @@ class MathBuiltin(Builtin):
         for shared in self.shared:
             loader.link_shared(shared)
         (address,) = loader.link(self.unit).values()
-        return loader.builtin(self.unit.function, address, _backend_calls(backend))
+        return loader.builtin(self.unit.function, address, backend_calls(backend))
 
 
 class KernelOperation(Operation):

@@ -16,7 +16,7 @@ from halfcat.dispatch import Arguments, Operation, attempt
 from halfcat.jit.unit import Unit
 from halfcat.kernels.gather.state import KINDS, NARROW_INTEGERS, SLOTS, ColumnPlan
 from halfcat.ops.copy import empty
-from halfcat.ops.math import MathBuiltin, _backend_calls
+from halfcat.ops.math import MathBuiltin, backend_calls
 from halfcat.sources.checks import checked_rows
 from halfcat.sources.columns import Column
 from halfcat.sources.mapped import address_and_strides
@@ -40,7 +40,7 @@ class _GatherBuiltin(MathBuiltin):
         from halfcat.jit import loader
 
         NUMPY.link()
-        loader.publish("halfcat_numpy_calls", _backend_calls(NUMPY))
+        loader.publish("halfcat_numpy_calls", backend_calls(NUMPY))
         return super().link(backend)
 
 

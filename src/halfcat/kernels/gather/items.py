@@ -13,7 +13,7 @@ from halfcat.jit.structs import address_of, on_stack
 from halfcat.jit.system import call, extern, imin, memcpy
 from halfcat.kernels.cpu.choice import kernel_at, the_kernels
 from halfcat.kernels.cpu.copy import casts
-from halfcat.kernels.cpu.copy.lines import _along_rows
+from halfcat.kernels.cpu.copy.lines import along_rows
 from halfcat.kernels.cpu.state import CONVERT, FIRST, SECOND, THIRD, CopyBlock, Job
 from halfcat.kernels.gather.state import ColumnPlan, Source
 from halfcat.kernels.math.gather_scatter import fetch
@@ -189,4 +189,4 @@ def widen_unit(width: int, signed: bool, target_kind: int, like_numpy: int) -> l
 
         return build
 
-    return _along_rows(step, KIND_WIDTHS[target_kind], width)
+    return along_rows(step, KIND_WIDTHS[target_kind], width)

@@ -23,7 +23,7 @@ from halfcat.kernels.simd.vectors import (
 )
 
 
-def _along_rows(step: Any, target_width: int, source_step: int) -> list[Any]:
+def along_rows(step: Any, target_width: int, source_step: int) -> list[Any]:
     """A kernel for contiguous target rows, from ``step(lanes)(builder, target, source, stream)``."""
     many, one = primitive(step(LANES)), primitive(step(1))
 
@@ -69,7 +69,7 @@ def line_unit(width: int, stride: int) -> list[Any]:
 
         return build
 
-    return _along_rows(step, width, stride * width)
+    return along_rows(step, width, stride * width)
 
 
 def convert_unit(source_kind: int, target_kind: int, like_numpy: int) -> list[Any]:
@@ -84,4 +84,4 @@ def convert_unit(source_kind: int, target_kind: int, like_numpy: int) -> list[An
 
         return build
 
-    return _along_rows(step, KIND_WIDTHS[target_kind], KIND_WIDTHS[source_kind])
+    return along_rows(step, KIND_WIDTHS[target_kind], KIND_WIDTHS[source_kind])
