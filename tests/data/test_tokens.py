@@ -126,6 +126,13 @@ def test_arrow_columns_are_read_in_place(either_path):
     assert first.ctypes.data == table["half"].chunk(0).buffers()[1].address + 3 * 2
 
 
+def test_arrow_tensors():
+    x, column = np.arange(24).reshape(2, 3, 4), pa.FixedShapeTensorArray.from_numpy_ndarray
+    assert_same(hc.take(column(x), [1]), x[1:])
+    with pytest.raises(TypeError, match="permuted axes"):
+        hc.take(column(x.mT), [1])
+
+
 def test_a_dataset_keeps_its_indices_and_its_files(tmp_path):
     rows = sequences(3000)
     columns = {"input_ids": rows, "text": ["x"] * 3000, "label": [None, *range(1, 3000)]}

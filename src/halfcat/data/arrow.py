@@ -62,9 +62,9 @@ def _dense(array: Any, name: str) -> np.ndarray:
         raise TypeError(f"{name} has inner lists of several lengths, but only the outermost may vary")
     inner = _dense(values, name)
     if is_instance(kind, "pyarrow", "FixedShapeTensorType"):
-        return inner.reshape(-1, *kind.shape).transpose(
-            0, *np.add(kind.permutation or range(len(kind.shape)), 1)
-        )
+        if (order := kind.permutation or []) != sorted(order):  # pyarrow does not read back what it wrote
+            raise TypeError(f"{name} holds tensors with permuted axes, but row-major ones are needed")
+        return inner.reshape(len(array), *kind.shape)
     return inner.reshape(len(array), lengths.max(initial=0), *inner.shape[1:])
 
 
