@@ -92,7 +92,7 @@ class SharedBlock:
             os.ftruncate(self.ticket[1], HEADER_BYTES)
 
     @classmethod
-    def create(cls, size: int, last_descriptor: int) -> "SharedBlock":
+    def create(cls, size: int, last_descriptor: int, *, huge: bool) -> "SharedBlock":
         """Every page is reserved now, so a lack of memory is an OSError here and not a bus error later.
 
         So is a descriptor above ``last_descriptor``, which means that the process has few left.
@@ -105,7 +105,7 @@ class SharedBlock:
             os.fchmod(descriptor, 0o600)
             os.ftruncate(descriptor, size)
             block = cls(descriptor, (os.getpid(), descriptor, name))
-            if size >= HUGE_PAGE:  # ten times as fast to make, map and free as small pages
+            if huge and size >= HUGE_PAGE:
                 for start in range(0, size, HUGE_PAGE):  # the kernel collapses only a range that has a page
                     os.posix_fallocate(descriptor, start, 1)
                 _libc("madvise", 3)(block.address, size, MADV_COLLAPSE)

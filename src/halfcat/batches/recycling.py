@@ -15,6 +15,9 @@ HEADROOM, SLACK_BYTES = 1.25, 4 * 1024 * 1024
 IDLE_SECONDS = 1.0
 #: How many blocks are watched for their return. Trades the time of a search against batches of many fields.
 MOST_WATCHED = 512
+#: About this many blocks go on huge pages, which are faster to make, map and free. A hoard does not, since
+#: in a virtual machine whose host takes back free memory, each new huge page costs more than small ones.
+HUGE_BLOCKS = 16
 
 
 class BlockPool:
@@ -62,7 +65,7 @@ class BlockPool:
         last_descriptor = int(os.sysconf("SC_OPEN_MAX") * descriptor_share)
         while True:
             try:
-                block = SharedBlock.create(size, last_descriptor)
+                block = SharedBlock.create(size, last_descriptor, huge=self._bytes < HUGE_BLOCKS * size)
             except OSError:
                 before = self._bytes
                 self._retire(lambda block: True)
