@@ -17,7 +17,7 @@ from halfcat.runtime import control
 
 #: The inputs are freed in about this many groups. Trades the peak against the cost of a call for each.
 GROUPS = 64
-#: A smaller group frees no huge page, and does not repay the call.
+#: A smaller group frees no huge page, and is not worth the call.
 GROUP_BYTES = 2 * 1024 * 1024
 #: A result is made in one call if it is smaller, or if the joined axis spans less: pages are then shared
 #: between the inputs, and the first group would touch them all.

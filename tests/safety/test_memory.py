@@ -134,10 +134,11 @@ def test_a_growing_result_keeps_little(backend):
         assert pool.kept.bytes <= x.nbytes + 24 * N
 
 
-def test_sizes_that_repeat_are_recycled():
+@pytest.mark.parametrize("sizes", [(10, 22, 33), (1, 2, 4, 8, 16, 32)])
+def test_sizes_that_repeat_are_recycled(sizes):
     faults = []
     for _ in range(8):
-        for size in (10, 22, 33):
+        for size in sizes:
             last = joined(NumPy, 1, size * N)
         faults.append(resource.getrusage(resource.RUSAGE_SELF).ru_minflt)
     assert 0 in np.diff(faults) and last[-1] == 1

@@ -140,7 +140,7 @@ def test_a_child_that_imports_halfcat_keeps_off_the_team_that_it_inherited():
 
 
 @needs_two_cores
-def test_workers_start_only_for_calls_that_repay_them():
+def test_workers_start_only_for_calls_that_are_worth_it():
     run_python(
         """
         import time, numpy as np, halfcat as hc
@@ -173,7 +173,7 @@ def test_the_serial_switch_belongs_to_one_thread():
 
 
 @needs_two_cores
-def test_more_threads_than_cores_give_right_results_and_keep_their_affinity():
+def test_more_threads_than_cores_give_right_results_and_stay_within_the_affinity():
     """Workers lose their cores in the middle of jobs here, and are moved to the caller's and back."""
     run_python(
         """
@@ -184,7 +184,7 @@ def test_more_threads_than_cores_give_right_results_and_keep_their_affinity():
         for _ in range(30):
             assert np.array_equal(hc.stack([x, x], 1)[:, 1], x)
         workers = set(os.listdir("/proc/self/task")) - before
-        assert len(workers) >= 7 and all(os.sched_getaffinity(int(t)) == cpus for t in workers)
+        assert len(workers) >= 7 and all(os.sched_getaffinity(int(t)) <= cpus for t in workers)
         """,
         HALFCAT_THREADS="8",
         HALFCAT_DELEGATE="0",
@@ -195,7 +195,7 @@ def test_more_threads_than_cores_give_right_results_and_keep_their_affinity():
 def test_openmp_binding_leaves_the_other_cores_usable():
     run_python(
         """
-        import os, time
+        import os
         cpus = set(sorted(os.sched_getaffinity(0))[:2])
         os.sched_setaffinity(0, cpus)
         import numpy as np, torch, halfcat as hc
@@ -203,8 +203,8 @@ def test_openmp_binding_leaves_the_other_cores_usable():
         x, before = np.ones(1 << 22), set(os.listdir("/proc/self/task"))
         assert len(os.sched_getaffinity(0)) == 1 and "Threads: 2." in hc.explain([x])
         hc.cat([x])
-        time.sleep(0.1)
-        assert cpus in [os.sched_getaffinity(int(t)) for t in set(os.listdir("/proc/self/task")) - before]
+        others = cpus - os.sched_getaffinity(0)
+        assert others in [os.sched_getaffinity(int(t)) for t in set(os.listdir("/proc/self/task")) - before]
         """,
         OMP_PROC_BIND="true",
         HALFCAT_DELEGATE="0",

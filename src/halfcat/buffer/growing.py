@@ -181,6 +181,11 @@ class Buffer:
             )
         return x, axis
 
+    def _windowed(self, x: Any, axis: int) -> tuple[Any, int]:
+        if self._window < sys.maxsize and x.shape[axis] > self._window:
+            x = x[(*[slice(None)] * axis, slice(-self._window, None))]
+        return x, axis
+
     def _dtype_with(self, x: Any) -> Any:
         held = self._view[0]
         if self._dtype is not None:
@@ -197,23 +202,21 @@ class Buffer:
 
     def _append_traced(self, x: Any) -> None:
         """Into new memory of the exact size. Spare room would make torch.compile recompile as it runs out."""
-        x, axis = self._fitted(x)
-        dtype, before, kept = self._dtype_with(x), (slice(None),) * axis, len(self)
+        x, axis = self._windowed(*self._fitted(x))
+        dtype, before, held = self._dtype_with(x), (slice(None),) * axis, len(self)
+        kept = held if self._window == sys.maxsize else min(held, self._window - x.shape[axis])
         backend_of(x).check_casts([x], dtype)
         shape = piece_shape(tuple(x.shape), axis, kept + x.shape[axis], drop=False)
         joined = x.new_empty(shape, dtype=dtype) if is_tensor(x) else np.empty(shape, dtype)
         if kept:
-            joined[(*before, slice(kept))] = self.data
+            joined[(*before, slice(kept))] = self.data[(*before, slice(held - kept, None))]
         joined[(*before, slice(kept, None))] = x
-        last = joined if self._window == sys.maxsize else joined[(*before, slice(-self._window, None))]
-        self._hold(last, axis)
+        self._hold(joined, axis)
 
     def _written(self, x: Any) -> tuple[Any, Any, int, int]:
         """Write ``x`` after the contents, moving them if need be. Returns storage, writer, axis and end."""
-        x, axis = self._fitted(x)
+        x, axis = self._windowed(*self._fitted(x))
         dtype, before, extent = self._dtype_with(x), (slice(None),) * axis, x.shape[axis]
-        if extent > self._window:
-            x, extent = x[(*before, slice(-self._window, None))], self._window
         storage, writer, end = self._view[0], self._writer, self._end
         if end + extent > self._capacity or not self._capacity or dtype != storage.dtype:
             end, shape = min(len(self), self._window - extent), tuple(x.shape)

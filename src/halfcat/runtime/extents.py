@@ -46,10 +46,11 @@ def add(extents: Extents, extent: Extent) -> bool:
 
 
 @compiled
-def carve(extents: Extents, least: int, most: int, found: Extent) -> bool:
-    """Remove ``least`` to ``most`` bytes from the top of the smallest extent that has them.
+def carve(extents: Extents, least: int, most: int, avoid: int, found: Extent) -> bool:
+    """Remove ``least`` to ``most`` bytes from the smallest extent that has them.
 
-    Linux places each mapping below the last, so what is left at the bottom of one merges with the next.
+    They come from its top, unless that is the address ``avoid``. Linux places each mapping below the last,
+    so what is left at the bottom of one merges with the next.
     """
     best = -1
     for i in range(extents.count):  # of equals, the newest is the likeliest to be in cache
@@ -59,6 +60,7 @@ def carve(extents: Extents, least: int, most: int, found: Extent) -> bool:
     if best >= 0:
         extent = extents.items[best]
         found.size = imin(most, extent.size)
-        found.start = extent.start + extent.size - found.size
+        top = extent.start + extent.size
+        found.start = extent.start if top == avoid else top - found.size
         cut(extents, best, found.start, found.size)
     return best >= 0

@@ -3,7 +3,7 @@
 Faulting in fresh pages costs several times the copy that fills them. So freed memory stays resident, and is
 split and merged to serve later results of any size. Three rules bound it:
 
-- kept memory plus half of the live memory stays within ``SLACK_BYTES`` of the most that was lately live;
+- what is kept, with what live results lose to rounding, is at most ``SLACK_BYTES`` over their recent peak;
 - a result that sets a new peak on fresh pages has outgrown what is kept, which shrinks to ``SLACK_BYTES``;
 - a timer thread releases what no result has needed for ``IDLE_TIME``, and ends when nothing is kept.
 
@@ -99,7 +99,7 @@ def release_above(pool: Pool, limit: int) -> None:
 
 @compiled
 def release_excess(pool: Pool) -> None:
-    release_above(pool, imin(pool.peak - (pool.live >> 1) + SLACK_BYTES, pool.limit))
+    release_above(pool, imin(pool.peak - (pool.live >> 3) + SLACK_BYTES, pool.limit))
 
 
 @compiled
@@ -175,13 +175,14 @@ def take(nbytes: int) -> int:
     if not 0 <= nbytes < size:  # it has overflowed
         return 0
     lock(pool)
-    reused = carve(pool.kept, least, size, extent)
+    # In `x = cat([x, ...])` results then alternate between a range's ends, and leave its middle in one piece.
+    reused = carve(pool.kept, least, size, pool.latest, extent)
     if not reused and pool.live + nbytes > pool.peak:
         release_above(pool, SLACK_BYTES)
-    found = reused or carve(pool.vacant, size, size, extent)
-    found = found or (map_chunk(pool, size) and carve(pool.vacant, size, size, extent))
+    found = reused or carve(pool.vacant, size, size, 0, extent)
+    found = found or (map_chunk(pool, size) and carve(pool.vacant, size, size, 0, extent))
     if found:
-        pool.live += nbytes
+        pool.live, pool.latest = pool.live + nbytes, extent.start
         pool.peak = imax(pool.peak, pool.live)
         release_excess(pool)
     unlock(pool)

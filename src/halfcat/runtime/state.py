@@ -27,7 +27,8 @@ class Worker(Structure):
         *words("thread", "alarm"),  # its pthread_t, and the lock that it sleeps on
         *words("due"),  # when it was woken, or its nap ended
         *words("preempted"),  # set by a caller that found it without a core in the middle of a job
-        ("padding", c_int64 * 2),
+        *words("avoided"),  # the CPU that its affinity leaves to the caller
+        *words("padding"),
     )
 
 
@@ -38,7 +39,7 @@ class Team(Structure):
         *words("serve", "take_tasks"),  # addresses of compiled functions
         *words("limit", "follows_torch"),  # the most threads for a call, and whether torch's count lowers it
         *words("serial_key"),  # of the thread-local value behind `control.this_thread.serial`
-        *words("has_cpus"),  # whether workers run on `cpus`, and not on those of the thread that starts them
+        *words("has_cpus"),  # whether workers run on `cpus`, and not on those of the caller
         ("cpus", CpuSet),
         *words("burst", "burst_ends"),  # the work of calls in close succession, and its deadline
         ("busy", Atomic),
@@ -81,6 +82,7 @@ class Pool(Structure):
         *words("process"),  # the ID of the process whose threads may hold the lock
         *words("limit"),  # the most to keep, from the option `cache_bytes`
         *words("live", "peak"),  # what results hold now, and the most that they have held lately
+        *words("latest"),  # the address of the latest block
         *words("idle"),  # the least that was kept since the timer's last round: no result needed that much
         *words("reap", "reaping"),  # the timer thread's function, and whether it is running
         ("kept", Extents),  # free and resident

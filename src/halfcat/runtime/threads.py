@@ -1,6 +1,6 @@
 """Compiled: the one gate for parallel work.
 
-A job runs on torch's team if that is spinning, on halfcat's own workers if it repays waking them, and
+A job runs on torch's team if that is spinning, on halfcat's own workers if it is worth waking them, and
 otherwise on the caller alone. Each thread starts on its own share of the tasks and then takes from the
 others' shares, so a thread that wakes late or not at all costs only its help.
 """
@@ -31,8 +31,8 @@ from halfcat.runtime.workers import LATE, run_on_workers, serve, the_team
 #: The last tasks of a thread that is at work are left to it. Their memory is likely to be in its cache from
 #: the call before, and would travel there and back on every call.
 LEFT_TO_OWNER = 2
-#: The work, in the units of ``wanted``, of a call or a burst of calls that repays waking one more worker.
-WAKE_WORK = 8
+#: The work, in the units of ``wanted``, of a call or a burst of calls that is worth waking one more worker.
+WAKE_WORK = 12
 #: A call continues a burst if the pause before it is no longer than the last call took, plus the first of
 #: these and at most the second. Workers spin for that long. Trades CPU time against a wake-up.
 LEAST_PAUSE, LONGEST_PAUSE = 20 * MICROSECOND, 300 * MICROSECOND
@@ -137,7 +137,7 @@ def run_tasks_nogil(function: int, context: int, count: int, wanted: int) -> int
     team.spin_until = team.burst_ends if in_burst and not on_torch_team else 0
     if on_torch_team:
         waited = end - tasks.shares[0].finished
-        note_job(end, waited if waited > LATE + ((end - start) >> 2) else 0, team.burst_ends)
+        note_job(end, waited if waited > LATE + ((end - start) >> 2) else 0, end + LEAST_PAUSE + end - start)
     return 0
 
 

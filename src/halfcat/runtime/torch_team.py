@@ -14,7 +14,7 @@ from halfcat.runtime.posix import MILLISECOND, SECOND, is_on_core, pthread_self
 from halfcat.runtime.state import OpenMP
 
 #: For how long after a torch operation is noticed the team may be used. Trades against longer spinning.
-LEASE = 2 * MILLISECOND
+LEASE = 4 * MILLISECOND
 #: How many of the team's threads are tested before a job. Each test is two system calls.
 SAMPLED_THREADS = 3
 #: After waiting for the team, calls avoid it for this many times as long, which bounds that loss.

@@ -17,6 +17,7 @@ from halfcat.jit.system import (
     compare_and_swap,
     extern,
     imin,
+    memcpy,
     memset,
     symbol,
 )
@@ -40,7 +41,7 @@ NAP = 5 * MILLISECOND
 #: How often a waiting caller asks whether the workers are still running. Each asking is two system calls.
 CHECK_INTERVAL = 20 * MICROSECOND
 SCHED_OTHER, SCHED_BATCH = 0, 3
-CPU_SET_BYTES = sizeof(CpuSet)
+CPU_SET_BYTES, MOST_CPUS = sizeof(CpuSet), 8 * sizeof(CpuSet)
 
 the_team = symbol("halfcat_team", Team)
 new_cpu_set, new_priority = on_stack(c_int64, CPU_SET_BYTES // 8), on_stack(c_int32)
@@ -83,16 +84,14 @@ def serve(number: int) -> int:
     """The life of a worker. It has no Python state and ends with the process."""
     team, priority = the_team(), new_priority()
     worker, priority[0] = team.workers[number], 0
-    if team.has_cpus:
-        set_affinity(pthread_self(), CPU_SET_BYTES, team.cpus)
     if get_policy(0) == SCHED_OTHER:  # a batch thread that wakes does not preempt whoever has the core
         set_policy(0, SCHED_BATCH, priority)
     while number >= 0:
         late = now() - worker.due > LATE
         help_once(worker)
         worker.due = now()
-        if late or worker.preempted:
-            worker.preempted = 0
+        late, worker.preempted = late or worker.preempted != 0, 0
+        if late and (atomic_load(team.busy) or worker.due < team.burst_ends + NAP):  # calls are still coming
             worker.due += NAP
             sleep(NAP)
         elif worker.due < team.spin_until:
@@ -111,6 +110,7 @@ def start_workers(count: int) -> None:
     for number in range(team.size, count):
         worker = team.workers[number]
         worker.asleep[0] = worker.working[0] = worker.preempted = 0
+        worker.avoided = -1
         worker.alarm = new_lock()
         if worker.alarm == 0:
             break
@@ -124,18 +124,30 @@ def start_workers(count: int) -> None:
 
 
 @compiled
+def keep_off(worker: Worker, cpu: int) -> None:
+    """Let a worker run wherever the caller may, except on the caller's own ``cpu``.
+
+    In a virtual machine Linux often takes an idle core for a busy one, and queues a worker behind the caller.
+    """
+    team, cpus, worker.avoided = the_team(), new_cpu_set(), cpu
+    if team.has_cpus:
+        memcpy(cpus, team.cpus, CPU_SET_BYTES)
+    if 0 <= cpu < MOST_CPUS and (team.has_cpus or get_affinity(pthread_self(), CPU_SET_BYTES, cpus) == 0):
+        cpus[cpu >> 6] &= ~(1 << (cpu & 63))
+        set_affinity(worker.thread, CPU_SET_BYTES, cpus)  # it fails, harmlessly, if there is no other
+
+
+@compiled
 def lend_core(worker: Worker, taken: int) -> None:
     """Move a worker that has no core to the caller's, and sleep until it has finished its part."""
-    usual, here, cpu = new_cpu_set(), new_cpu_set(), current_cpu()
-    movable = 0 <= cpu < 8 * CPU_SET_BYTES and get_affinity(worker.thread, CPU_SET_BYTES, usual) == 0
-    if movable:
+    here, cpu = new_cpu_set(), current_cpu()
+    if 0 <= cpu < MOST_CPUS:
         memset(here, 0, CPU_SET_BYTES)
         here[cpu >> 6], worker.preempted = 1 << (cpu & 63), 1
         set_affinity(worker.thread, CPU_SET_BYTES, here)
     while atomic_load(worker.working) and atomic_load(the_team().done) < taken:
         sleep(CHECK_INTERVAL)
-    if movable:
-        set_affinity(worker.thread, CPU_SET_BYTES, usual)
+    keep_off(worker, current_cpu())
 
 
 @compiled
@@ -160,8 +172,12 @@ def run_on_workers(tasks: int, threads: int) -> None:
         return
     team.tasks, team.done[0] = tasks, 0
     atomic_swap(team.slots, threads - 1)
-    wake_workers(threads - 1)
     start_workers(threads - 1)
+    cpu = current_cpu()
+    for number in range(imin(team.size, threads - 1)):
+        if team.workers[number].avoided != cpu:
+            keep_off(team.workers[number], cpu)
+    wake_workers(threads - 1)
     call(team.take_tasks, 0, 1, tasks)
     wait_for_workers(threads - 1 - atomic_swap(team.slots, 0))
     atomic_swap(team.busy, 0)

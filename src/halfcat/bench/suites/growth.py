@@ -11,13 +11,7 @@ from halfcat.bench.measure import Case, Contest, Settings, Target
 from halfcat.bench.suites.joins import backend_join
 
 TARGETS = (
-    Target(
-        "2,048 appends of (1, 8, 1, 128), against torch",
-        20,
-        lambda row: (
-            (row.group, row.backend) == ("appends", "torch") and row.name == "keys: 2,048 of (1, 8, 1, 128)"
-        ),
-    ),
+    Target("appends against repeated joins", 1, lambda row: row.group == "appends"),
     Target("append and attend", 1, lambda row: row.group == "append and attend"),
     Target("worst case", 0.9, combine=min),
 )

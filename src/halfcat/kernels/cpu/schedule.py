@@ -24,7 +24,7 @@ from halfcat.kernels.cpu.tiles import (
 
 #: A tile's bytes before or after a cast that is staged, which bounds the stack space that staging takes.
 STAGED_BYTES = 32 * 1024
-#: Work, counted in plainly copied bytes, that repays one more thread.
+#: Work, counted in plainly copied bytes, that is worth one more thread.
 THREAD_BYTES = 256 * 1024
 #: What starting a run costs, counted in the same way.
 RUN_COST = 32
