@@ -141,29 +141,29 @@ class Buffer:
             return self.data
         with _locks[id(self) % LOCKS]:
             (storage, contents, axis), writer, shape = self._view, self._writer, x.shape
-            outline = type(x), shape, x.dtype, x.device
-            if outline == self._usual and (end := self._end + shape[axis]) <= self._capacity:
+            outline, usual, capacity = (type(x), shape, x.dtype, x.device), self._usual, self._capacity
+            if outline == usual and (end := self._end + shape[axis]) <= capacity:
                 before = contents[:-1]
                 writer[(*before, slice(self._end, end))] = x
             else:
                 storage, writer, axis, end = self._written(x)
                 before = (slice(None),) * axis
                 # The library's assignment is the faster for a small input, and the kernels for a large one.
-                self._usual = outline if 0 < x.nbytes < TINY_BYTES and shape[axis] <= self._window else None
-                self._capacity = storage.shape[axis]
+                usual = outline if 0 < x.nbytes < TINY_BYTES and shape[axis] <= self._window else None
+                capacity = storage.shape[axis]
             contents = (*before, slice(end - self._window if end > self._window else 0, end))
-            self._view, self._writer, self._end = (storage, contents, axis), writer, end
+            # No call comes between these, so an interrupt cannot leave the buffer half changed.
+            self._view, self._writer = (storage, contents, axis), writer
+            self._end, self._capacity, self._usual = end, capacity, usual
             return storage[contents]
 
     def _fitted(self, x: Any) -> tuple[Any, int]:
         """``x``, and the axis on which it joins the contents."""
         (held, _, axis), shape = self._view, tuple(x.shape)
         if held is not None and is_tensor(held) != is_tensor(x):
-            kinds = type(x).__name__, type(held).__name__
             raise TypeError(
-                "the input is a {}, but the buffer holds a {}: arrays and tensors cannot be mixed".format(
-                    *kinds
-                )
+                f"the input is a {type(x).__name__}, but the buffer holds a {type(held).__name__}: "
+                "arrays and tensors cannot be mixed"
             )
         if held is not None and held.device != x.device:
             raise RuntimeError(f"the input is on {x.device}, but the buffer is on {held.device}")
