@@ -18,7 +18,7 @@ LEASE = 4 * MILLISECOND
 #: How many of the team's threads are tested before a job. Each test is two system calls.
 SAMPLED_THREADS = 3
 #: After waiting for the team, calls avoid it for this many times as long, which bounds that loss.
-BACKOFF = 20
+BACKOFF = 8
 #: The words of a pool that change only with a parallel region: they include its barrier's count.
 CHECKSUM_WORDS = 16
 #: A thread's pointer to its pool is within this many bytes of the start of its ``struct gomp_thread``.
