@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter, process_time, thread_time
 from typing import Any, NamedTuple
 
-from halfcat.runtime import control, cores
+from halfcat.runtime import cores
 
 if sys.platform == "linux":
     import resource
@@ -88,12 +88,8 @@ def read_in_turn(
     ``ahead`` says whether to use a thread, or is None to go by the timings. ``prepare`` is its first call.
     """
 
-    def start_thread() -> None:
-        control.this_thread.serial = True
-        prepare()
-
     jobs, pace = iter(jobs), _Pace()
-    pool = ThreadPoolExecutor(1, "halfcat-loader", start_thread)  # which starts with its first job
+    pool = ThreadPoolExecutor(1, "halfcat-loader", prepare)  # which starts with its first job
     coming: Future[_Reading] | None = None
     job = next(jobs, None)
     try:

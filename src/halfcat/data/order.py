@@ -12,7 +12,7 @@ from halfcat.core.status import OK, TINY
 from halfcat.dispatch import Arguments, Operation, call
 from halfcat.kernels.gather.feistel import HIGH_BITS, ROUNDS, SMALL_COUNT, SMALL_ROUNDS, Network, one_round
 from halfcat.ops.math import MathBuiltin
-from halfcat.sources.gathering import unit
+from halfcat.sources.gathering import GATHER, unit
 
 
 class _Shuffle(Operation):
@@ -21,7 +21,10 @@ class _Shuffle(Operation):
     builtin, spec = MathBuiltin(unit("order", "shuffle")), 0
 
     def precheck(self, backend: Backend, args: Arguments) -> int:
-        return TINY if 8 * Network.from_address(args[0]).count < backend.tiny_bytes else OK
+        # NumPy takes as long for a few places as the kernel for 100,000, so any dataset but a toy repays it.
+        backend.note_slow_call()
+        is_toy = 8 * Network.from_address(args[0]).count < backend.tiny_bytes and not GATHER.ready
+        return TINY if is_toy else OK
 
     def fallback(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
         address, start, step = args
