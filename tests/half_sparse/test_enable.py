@@ -194,3 +194,35 @@ def test_a_torch_that_has_changed_is_left_as_it_was(path, broken, monkeypatch):
     assert registrations() == before
     with hc.sparse.enable():
         assert is_enabled()
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_gradient_of_a_row_in_many_bags(half, sparse, enabled):
+    bag = torch.nn.EmbeddingBag(3, 8, sparse=sparse, padding_idx=2, dtype=getattr(torch, half))
+    bag(torch.tensor([[1, 0, 2]] * 8192)).sum().backward()
+    assert bag.weight.grad.to_dense()[:, 0].tolist() == [4096, 4096, 0]
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+@pytest.mark.parametrize("padding", [None, 0, 4])
+@pytest.mark.parametrize("mode", ["sum", "weighted", "mean"])
+@pytest.mark.parametrize("last", [False, True])
+def test_the_gradient_of_bags_is_that_of_float64(mode, padding, sparse, last, enabled):
+    """The first bag, one in the middle and the last are empty, and one may hold only padding."""
+
+    def gradient(dtype, ids, offsets):
+        weight = torch.ones(5, 3, dtype=dtype, requires_grad=True)
+        options = {"sparse": sparse, "padding_idx": padding, "include_last_offset": last}
+        if mode == "weighted":
+            options["per_sample_weights"] = torch.arange(len(ids), dtype=dtype)
+        bags = torch.nn.functional.embedding_bag(
+            ids, weight, offsets, mode=mode.replace("weighted", "sum"), **options
+        )
+        bags.backward(torch.arange(4 * len(bags), dtype=dtype).view(-1, 4)[:, 1:])
+        assert weight.grad.is_sparse == sparse
+        return weight.grad.to_dense().double()
+
+    for ids in (torch.tensor([1, 0, 1, 0, 0, 4, 3]), torch.zeros(7, dtype=torch.int32)):
+        offsets = torch.tensor([0, 0, 3, 3, 5, 7] + [7] * last, dtype=ids.dtype)
+        ours, theirs = (gradient(dtype, ids, offsets) for dtype in (torch.float16, torch.float64))
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=0)

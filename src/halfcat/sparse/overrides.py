@@ -1,7 +1,7 @@
 """Supplies halfcat's kernels to torch's own operators, for half CPU tensors, until that is undone.
 
-Three operators are enough: torch's ``+``, ``-``, ``add_``, ``to_dense`` and accumulation of gradients all
-end in ``add.out``, and its sparse sums start with ``_coalesce``.
+Two operators serve all sparse tensors: torch's ``+``, ``-``, ``add_``, ``to_dense`` and accumulation
+of gradients all end in ``add.out``, and its sparse sums start with ``_coalesce``.
 """
 
 import warnings
@@ -13,11 +13,10 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from halfcat import math as hm
 from halfcat.backends.torch.backend import HALVES, TORCH
 from halfcat.errors import KernelsUnavailable
-from halfcat.sparse import guard
-from halfcat.sparse.entries import entries_of, wide_sums
+from halfcat.sparse import embeddings, guard
+from halfcat.sparse.entries import entries_of
 from halfcat.sparse.halves import add_into, merged
 from halfcat.switch import Handle, Switch
 
@@ -43,27 +42,12 @@ def _coalesce(input: Tensor) -> Tensor | None:
     return merged(input) if input.dtype in HALVES else None
 
 
-def _embedding_backward(
-    grad: Tensor, indices: Tensor, rows: int, padding: int, by_frequency: bool
-) -> Tensor | None:
-    if grad.dtype not in HALVES or grad.numel() == 0:
-        return None
-    index, terms = indices.reshape(-1).long(), grad.reshape(-1, grad.shape[-1]).contiguous()
-    if by_frequency:
-        counts = index.bincount(minlength=rows).clamp(min=1)
-        result = TORCH.narrow(wide_sums(rows, index, terms.double()) / counts[:, None], grad.dtype)
-    else:
-        result = hm.index_add(grad.new_zeros(()).expand(rows, grad.shape[-1]), 0, index, terms)
-    if 0 <= padding < rows:
-        result[padding] = 0
-    return result
-
-
 # Each gives None for what it leaves to torch.
 _KERNELS: dict[tuple[str, str], Callable[..., Tensor | None]] = {
     ("add.out", "SparseCPU"): _add_out,
     ("_coalesce", "SparseCPU"): _coalesce,
-    ("embedding_dense_backward", "CPU"): _embedding_backward,
+    ("embedding_dense_backward", "CPU"): embeddings.embedding_dense_backward,
+    ("_embedding_bag_backward", "CPU"): embeddings.embedding_bag_backward,
 }
 
 
