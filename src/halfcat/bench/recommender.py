@@ -33,11 +33,12 @@ class Recommender(nn.Module):
     def __init__(self, sizes: Sizes, dtype: torch.dtype, mode: str = "sum") -> None:
         super().__init__()
         torch.manual_seed(0)
-        self.head, start = new_head(sizes), (torch.randn(sizes.rows, sizes.cols) / 16).bfloat16()
+        self.head, distinct = new_head(sizes), (torch.randn(4096, sizes.cols) / 16).bfloat16().to(dtype)
+        start = torch.arange(sizes.rows) % len(distinct)
         kind: Any = nn.EmbeddingBag if sizes.bag > 1 else nn.Embedding
         options = {"mode": mode} if sizes.bag > 1 else {}
         self.tables = nn.ModuleList(
-            kind.from_pretrained(start.to(dtype, copy=True), freeze=False, sparse=True, **options)
+            kind.from_pretrained(distinct.index_select(0, start), freeze=False, sparse=True, **options)
             for _ in range(sizes.tables)
         )
 

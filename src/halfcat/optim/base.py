@@ -1,7 +1,7 @@
 """What the optimizers share: the step, float32 state that survives loading, and loss scaling."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -66,8 +66,9 @@ class Optimizer(torch.optim.Optimizer, ABC):
         """The rows that the rule updates even where a sparse gradient has no entry."""
         return None
 
-    def _finish(self, update: Update, state: State, moving: Tensor | None) -> None:
-        """Note in ``state`` that a step has been taken."""
+    @abstractmethod
+    def _finish(self, updates: list[Update], states: list[State], moving: Sequence[Tensor | None]) -> None:
+        """Note that the updates have been written. ``moving`` is what ``carry_out`` returned."""
 
     def _new_moment(self, param: Tensor, group: Group, key: str) -> Tensor:
         """Uninitialised. halfcat's memory is on huge pages, where scattered rows are reached sooner."""
@@ -124,28 +125,29 @@ class Optimizer(torch.optim.Optimizer, ABC):
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update every parameter that has a gradient. If it raises, no weight or state has changed."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
         # GradScaler sets these two attributes around the call.
         if getattr(self, "found_inf", 0):
             return loss
         grad_scale = getattr(self, "grad_scale", None)
         scale = 1.0 if grad_scale is None else 1 / float(grad_scale)
-        with torch.no_grad():
-            # Groups and states are copied, and are kept only once the updates have been written.
-            groups, states, updates = [{**group} for group in self.param_groups], [], []
-            for group in groups:
-                for param in group["params"]:
-                    if (grad := param.grad) is not None:
-                        states.append({**self.state.get(param, {})})
-                        updates.append(self._plan(param, grad, group, states[-1], scale))
-            results = carry_out(tuple(updates)) if updates else ()
-            for update, state, moving in zip(updates, states, results, strict=True):
-                self._finish(update, state, moving)
-                if state:
-                    self.state[update.weight].update(state)
-            for group, copy in zip(self.param_groups, groups, strict=True):
-                group["seed"] = copy["seed"]
+        # Groups and states are copied, and are kept only once the updates have been written.
+        groups, states, updates = [{**group} for group in self.param_groups], [], []
+        for group in groups:
+            for param in group["params"]:
+                if (grad := param.grad) is not None:
+                    states.append({**self.state.get(param, {})})
+                    updates.append(self._plan(param, grad, group, states[-1], scale))
+        if updates:
+            self._finish(updates, states, carry_out(tuple(updates)))
+        for update, state in zip(updates, states, strict=True):
+            if state:
+                self.state[update.weight].update(state)
+        for group, copy in zip(self.param_groups, groups, strict=True):
+            group["seed"] = copy["seed"]
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

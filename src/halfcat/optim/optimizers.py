@@ -1,6 +1,7 @@
 """The optimizers. Each turns torch's options into the numbers of a rule in ``kernels.optim.rules``."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -88,10 +89,11 @@ class SGD(Optimizer):
             return known.rows
         return buffer.reshape(-1, cols).any(1).nonzero().view(-1)
 
-    def _finish(self, update: Update, state: State, moving: Tensor | None) -> None:
-        if moving is not None:
-            cols = math.prod(update.values.shape[1:])
-            self._moving[update.weight] = _Moving(moving, cols, update.first, update.first._version)
+    def _finish(self, updates: list[Update], states: list[State], moving: Sequence[Tensor | None]) -> None:
+        for update, rows in zip(updates, moving, strict=True):
+            if rows is not None:
+                cols = math.prod(update.values.shape[1:])
+                self._moving[update.weight] = _Moving(rows, cols, update.first, update.first._version)
 
 
 class Adagrad(Optimizer):
@@ -147,8 +149,12 @@ class Adagrad(Optimizer):
             lr /= 1 + float(state.get("step", 0)) * group["lr_decay"]
         return "adagrad", Coefficients(scale, lr, float(group["weight_decay"]), float(group["eps"]))
 
-    def _finish(self, update: Update, state: State, moving: Tensor | None) -> None:
-        state["step"] = state.get("step", 0) + _ONE
+    def _finish(self, updates: list[Update], states: list[State], moving: Sequence[Tensor | None]) -> None:
+        for state in states:
+            if isinstance(step := state.get("step", 0), Tensor):
+                step.add_(_ONE)
+            else:  # the state was cleared, or is from an old torch
+                state["step"] = _ONE + step
 
 
 class SparseAdam(Optimizer):
@@ -185,5 +191,6 @@ class SparseAdam(Optimizer):
         lr = float(group["lr"]) * math.sqrt(1 - beta2**step) / (1 - beta1**step)
         return "adam", Coefficients(scale, lr, 0.0, float(group["eps"]), 0.0, 1 - beta1, 1 - beta2)
 
-    def _finish(self, update: Update, state: State, moving: Tensor | None) -> None:
-        state["step"] = int(state.get("step", 0)) + 1
+    def _finish(self, updates: list[Update], states: list[State], moving: Sequence[Tensor | None]) -> None:
+        for state in states:
+            state["step"] = int(state.get("step", 0)) + 1

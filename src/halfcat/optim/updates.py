@@ -67,6 +67,7 @@ def _update_slices(update: Update, index: Any, rows: Tensor, total: Tensor) -> N
             target[index] = new.to(target.dtype).reshape(shape)
 
 
+@torch.no_grad()
 def _in_torch(update: Update) -> Tensor | None:
     """The work is done in slices, whose temporary results stay small."""
     weight, values, dtype = update.weight, torch.atleast_1d(update.values), state_dtype(update.weight)

@@ -1,4 +1,4 @@
-"""``hc.optim`` on half tables against torch's optimizers on float32 ones: a step, and a whole training step."""
+"""``hc.optim`` on half tables against torch's optimizers in float32, alone and in a training step."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ TARGETS = (
     Target("whole training step", 3, lambda row: row.group.startswith("training")),
 )
 #: The fields of ``recommender.Sizes``.
-_SIZES = [(26, 100_000, 64, 2048, 1), (4, 20_000, 16, 256, 4)]
+_SIZES = [(4, 20_000, 16, 256, 4), (26, 100_000, 64, 2048, 1)]
 _MORE_SIZES = [(26, 100_000, 64, 2048, 10), (1, 2_000_000, 128, 8192, 8), (2, 30_000, 300, 4096, 1)]
 _OPTIMIZERS: list[tuple[str, str, dict[str, Any]]] = [
     ("Adagrad", "float16", {"lr": 0.01, "eps": 1e-3}),
@@ -29,31 +29,46 @@ _OPTIMIZERS: list[tuple[str, str, dict[str, Any]]] = [
 BATCHES = 4
 
 
-def _calls(sizes: Any, dtype: Any, kind: Any, options: dict[str, Any], seed: int) -> list[Callable[[], Any]]:
-    """A step on ready gradients, and a whole training step. Both return the first table."""
+def _contest(sizes: Any, name: str, half: Any, options: dict[str, Any], seed: int, whole: bool) -> Contest:
+    """A whole training step, which gives its loss, or a step on ready gradients, which gives a table."""
     from halfcat.bench.recommender import Recommender, draw_ids, train_step
 
-    model, generator = Recommender(sizes, dtype), torch.Generator().manual_seed(seed)
-    weights, clicks = [*model.tables.parameters()], torch.rand(sizes.batch, generator=generator).round()
-    optimizers = [kind(weights, **options), torch.optim.SGD(model.head.parameters(), 1e-6)]
-    batches, gradients = [draw_ids(sizes, generator) for _ in range(BATCHES)], []
-    for ids in batches:
-        model.zero_grad()
+    generator = torch.Generator().manual_seed(seed)
+    batches = [draw_ids(sizes, generator) for _ in range(BATCHES)]
+    clicks, model, gradients = (
+        torch.rand(sizes.batch, generator=generator).round(),
+        Recommender(sizes, half),
+        [],
+    )
+    for ids in () if whole else batches:
         train_step(model, [], ids, clicks)
-        gradients.append([weight.grad for weight in weights])
-    next_ids, next_gradients = cycle(batches).__next__, cycle(gradients).__next__
+        gradients.append([weight.grad for weight in model.tables.parameters()])
+        model.zero_grad()
 
-    def step() -> Any:
-        for weight, grad in zip(weights, next_gradients(), strict=True):
-            weight.grad = grad
-        optimizers[0].step()
-        return weights[0]
+    def stepper(module: Any, model: Any) -> Callable[[], Any]:
+        weights = [*model.tables.parameters()]
+        optimizers = [
+            getattr(module, name)(weights, **options),
+            torch.optim.SGD(model.head.parameters(), 1e-6),
+        ]
+        ids, ready = (
+            cycle(batches),
+            cycle([[grad.to(weights[0].dtype) for grad in grads] for grads in gradients]),
+        )
 
-    return [step, lambda: train_step(model, optimizers, next_ids(), clicks)]
+        def step() -> Any:
+            for weight, grad in zip(weights, next(ready), strict=True):
+                weight.grad = grad
+            optimizers[0].step()
+            return weights[0]
 
+        return (lambda: torch.tensor(train_step(model, optimizers, next(ids), clicks))) if whole else step
 
-def _weights_agree(ours: Any, theirs: Any) -> bool:
-    return torch.allclose(ours.float(), theirs, rtol=torch.finfo(ours.dtype).eps, atol=1e-4)
+    def agree(ours: Any, theirs: Any) -> bool:
+        return torch.allclose(ours.float(), theirs, rtol=torch.finfo(half).eps, atol=1e-6)
+
+    peers = {"torch": stepper(torch.optim, Recommender(sizes, torch.float32))}
+    return Contest("torch", stepper(hc.optim, model), peers, agree)
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -67,13 +82,8 @@ def cases(settings: Settings) -> Iterator[Case]:
         scales = [1] * 5 if settings.seed is None else rng.uniform(0.3, 1.2, 5)
         sizes = Sizes(*(max(int(number * scale), 1) for number, scale in zip(numbers, scales, strict=True)))
         for name, half, options in _OPTIMIZERS:
-            dtype, seed = getattr(torch, half), settings.seed or 0
-            ours = _calls(sizes, dtype, getattr(hc.optim, name), options, seed)
-            theirs = _calls(sizes, torch.float32, getattr(torch.optim, name), options, seed)
             label = f"{name}{' with momentum' * ('momentum' in options)}, {half}"
             nbytes = 2 * sizes.tables * sizes.batch * sizes.bag * sizes.cols
-            contest = Contest("torch", ours[0], {"torch": theirs[0]}, _weights_agree)
-            yield Case(f"step: {label}", str(sizes), nbytes, [contest])
-            if name != "SGD":
-                contest = Contest("torch", ours[1], {"torch": theirs[1]}, lambda a, b: abs(a - b) < 0.02 * b)
-                yield Case(f"training: {label}", str(sizes), nbytes, [contest])
+            for whole in (False,) if name == "SGD" else (False, True):
+                contest = _contest(sizes, name, getattr(torch, half), options, settings.seed or 0, whole)
+                yield Case(f"{'training' if whole else 'step'}: {label}", str(sizes), nbytes, [contest])

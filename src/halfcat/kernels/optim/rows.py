@@ -9,7 +9,7 @@ from llvmlite import ir
 from halfcat.core.table import FLOAT32, KIND_WIDTHS, words
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive
-from halfcat.jit.system import imin, prefetch
+from halfcat.jit.system import ceil_div, imin, prefetch
 from halfcat.kernels.math.grouping import Groups
 from halfcat.kernels.optim import rules
 from halfcat.kernels.optim.floats import ON_VECTORS, Vector
@@ -31,8 +31,9 @@ from halfcat.kernels.simd.vectors import (
 
 #: The longest row. Its sums are kept on the stack.
 MAX_COLS = 16 * 1024
-#: Rows and entries ahead that are asked for. Trades hiding the wait for memory against the loads in flight.
-ROWS_AHEAD, ENTRIES_AHEAD = 8, 16
+#: Columns of later rows that are asked for, and twice as many of later entries. Trades hiding the wait for
+#: memory against the loads in flight.
+COLS_AHEAD, MAX_ROWS_AHEAD = 768, 24
 #: How much of a row is asked for. The CPU's own prefetcher follows a longer one.
 PREFETCHED_BYTES = 1024
 FLOAT, INT32 = ir.FloatType(), ir.IntType(32)
@@ -154,13 +155,10 @@ def update_unit(*options: Any) -> list[Any]:
     def kernel(address: int, begin: int, end: int) -> int:
         p, totals = as_parameter(address), new_totals()
         groups, cols, weight, first, second = p.groups, p.cols, p.weight, p.first, p.second
-        entries, starts, shift, split = (
-            groups.entries,
-            groups.starts,
-            groups.position_bits,
-            groups.lists[0].count,
-        )
+        entries, starts = groups.entries, groups.starts
+        shift, split = groups.position_bits, groups.lists[0].count
         entry_bytes, second_cols, mask = grad_width * cols, 1 if rowwise else cols, (1 << shift) - 1
+        ahead = imin(ceil_div(COLS_AHEAD, cols), MAX_ROWS_AHEAD)
         clear_totals(totals, cols)
         for segment in range(begin, end):
             row, length = segment, cols
@@ -169,14 +167,14 @@ def update_unit(*options: Any) -> list[Any]:
                 add_entry(totals, p.values + row * entry_bytes, length)
             else:
                 row = entries[starts[segment]] >> shift
-                later = entries[starts[imin(segment + ROWS_AHEAD, end - 1)]] >> shift
+                later = entries[starts[imin(segment + ahead, end - 1)]] >> shift
                 prefetch_row(weight + width * cols * later, width * cols)
                 if has_first:
                     prefetch_row(first + 4 * cols * later, 4 * cols)
                 if has_second:
                     prefetch_row(second + 4 * second_cols * later, 4 * second_cols)
                 for i in range(starts[segment], starts[segment + 1]):
-                    later = (entries[imin(i + ENTRIES_AHEAD, starts[end] - 1)] & mask) - split
+                    later = (entries[imin(i + 2 * ahead, starts[end] - 1)] & mask) - split
                     if later >= 0:
                         prefetch_row(p.values + later * entry_bytes, entry_bytes)
                     if entries[i] & mask >= split:
