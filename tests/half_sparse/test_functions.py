@@ -115,6 +115,31 @@ def test_huge_shapes(shape):
             hc.sparse.to_dense(s)
 
 
+@pytest.mark.parametrize("shape", [(2**60,), (2**30, 1, 2**30), (2**20, 2**20 + 1, 2**19)])
+@pytest.mark.parametrize("dense", [(), (3,)])
+def test_coordinates_too_wide_for_one_word(shape, dense, device):
+    """Coordinates often agree in their high bits, in their low bits, or in all."""
+    rng = np.random.default_rng(2)
+
+    def drawn(count):
+        indices = [
+            rng.integers(0, 4, count) * (size // 4) + rng.integers(0, min(size, 4), count) for size in shape
+        ]
+        return coo(indices, small_integers(rng, (count, *dense)), shape + dense, device=device)
+
+    a, b = drawn(3000), drawn(500)
+    x, y = a.double().coalesce(), b.double().coalesce()
+    for ours, theirs in (
+        (hc.sparse.coalesce(a), x),
+        (hc.sparse.add(a, b), x + y),
+        (hc.sparse.mul(a, b), x * y),
+    ):
+        assert torch.equal(ours.indices(), theirs.coalesce().indices())
+        assert torch.equal(ours.values(), theirs.coalesce().values().half())
+    with pytest.raises(IndexError, match="index -1"):
+        hc.sparse.coalesce(coo([[0] * 2999 + [-1]] * len(shape), np.ones(3000), shape, device=device))
+
+
 def test_more_elements_than_int64_counts():
     """torch refuses to build such a tensor, so no result can be one."""
     s = coo([[2**61], [0]], [1], (2**61 + 1, 1))

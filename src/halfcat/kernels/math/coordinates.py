@@ -27,7 +27,7 @@ from halfcat.jit.system import (
 )
 from halfcat.kernels.math.call import Call, as_builtin, read_indices, step_of
 from halfcat.kernels.math.gather_scatter import any_outside
-from halfcat.kernels.math.grouping import Groups, bit_length, group, new_groups, pack, release
+from halfcat.kernels.math.grouping import Groups, bit_length, group, lay_out, new_groups, release
 from halfcat.kernels.math.iterator import allocate_scratch, free_scratch, run_parallel
 from halfcat.kernels.math.merge import new_integers, read_shape, write_indices
 from halfcat.kernels.math.state import CHECK, GROUP, MATCH
@@ -155,7 +155,7 @@ def coordinates(job: Call, args: Any, count: int) -> int:
     given = groups.lists[1]
     given.address, given.count = indices.address, indices.sizes[1]
     given.axis_step, given.entry_step = step_of(indices, 0), 8
-    if not read_shape(groups, as_tuple(args[0])) or (job.flags == GROUP and not pack(groups)):
+    if not read_shape(groups, as_tuple(args[0])) or (job.flags == GROUP and not lay_out(groups)):
         return UNSUPPORTED
     if job.flags == GROUP:
         status = group(groups, 0)

@@ -1,7 +1,8 @@
 """Compiled: sorts the entries of one or two lists of coordinates into segments that share a place.
 
 An entry is one word: its coordinates packed into a key, above its position in the two lists end to end.
-Sorting the words therefore keeps the entries of a segment in their given order.
+Sorting the words therefore keeps the entries of a segment in their given order. Coordinates that
+are too wide for that have their last bits cut off. Those are read again from the lists where keys are equal.
 """
 
 from ctypes import POINTER, Structure, c_int64
@@ -13,7 +14,7 @@ from halfcat.core.status import NO_MEMORY, OK, SHAPE_MISMATCH
 from halfcat.core.table import AXES, words
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive, words_at
-from halfcat.jit.system import atomic_or, ceil_div, imax, imin, memcpy, memset, select, symbol
+from halfcat.jit.system import atomic_or, call, ceil_div, imax, imin, memcpy, memset, select, symbol
 from halfcat.kernels.math.gather_scatter import index_at, is_below
 from halfcat.kernels.math.iterator import THREAD_WORK, allocate_scratch, free_scratch, run_parallel
 from halfcat.runtime.state import Atomic
@@ -38,16 +39,18 @@ class Groups(Structure):
         ("sizes", c_int64 * AXES),
         ("lists", Coordinates * 2),
         ("shifts", c_int64 * AXES),  # where each coordinate lies in an entry
-        *words("position_bits", "key_bits", "memory", "nbytes"),
+        ("cuts", c_int64 * AXES),  # how many of its last bits are missing there
+        *words("position_bits", "key_bits", "is_wide", "memory", "nbytes"),
         ("entries", POINTER(c_int64)),
         ("starts", POINTER(c_int64)),  # of the `count` segments, and then the end of the last
+        ("keys", POINTER(c_int64)),  # if wide, an entry with the packed key of each segment's number
         *words("count"),
         ("status", Atomic),
     )
 
 
 new_groups, as_groups, new_counters = on_stack(Groups), pointer_to(Groups), on_stack(c_int64, 1 << DIGIT_BITS)
-the_sort = symbol("halfcat_sort_list")
+the_sort, the_refiner = symbol("halfcat_sort_list"), symbol("halfcat_refine")
 
 
 @primitive
@@ -79,6 +82,57 @@ def radix_sort(entries: Any, spare: Any, count: int, low: int, bits: int) -> Non
 
 
 @compiled
+def coordinate(groups: Groups, entry: int, d: int) -> int:
+    """An entry's coordinate on one axis, read again from its list."""
+    position, split = entry & (1 << groups.position_bits) - 1, groups.lists[0].count
+    given = groups.lists[0 + (position >= split)]
+    position -= select(position >= split, split, 0)
+    return index_at(given.address + d * given.axis_step + position * given.entry_step, groups.wrap)
+
+
+@compiled
+def differ(groups: Groups, entry: int, other: int) -> bool:
+    """Whether two entries with one key differ in the bits that were cut from it."""
+    found = False
+    for d in range(groups.rank):
+        if groups.cuts[d]:
+            found |= coordinate(groups, entry, d) != coordinate(groups, other, d)
+    return found
+
+
+@compiled
+def sort_by_cut_bits(groups: Groups, run: Any, count: int) -> None:
+    """Sort entries with one key, by as many more bits at a time as fit, the last first. The key is lost."""
+    shift = groups.position_bits
+    for d in range(groups.rank - 1, -1, -1):
+        for low in range(0, groups.cuts[d], 63 - shift):
+            bits = imin(63 - shift, groups.cuts[d] - low)
+            for i in range(count):
+                part = coordinate(groups, run[i], d) >> low & (1 << bits) - 1
+                run[i] = part << shift | run[i] & (1 << shift) - 1
+            radix_sort(run, groups.starts, count, shift, bits)
+
+
+@compiled
+def refine(address: int) -> int:
+    """Finish sorting wide entries, and give each the number of its segment for a key."""
+    groups, start, segment = as_groups(address), 0, -1
+    entries, shift = groups.entries, groups.position_bits
+    total = groups.lists[0].count + groups.lists[1].count
+    while start < total:
+        first, end, is_mixed = entries[start], start + 1, False
+        while end < total and entries[end] >> shift == first >> shift:
+            is_mixed, end = is_mixed or differ(groups, first, entries[end]), end + 1
+        if is_mixed:
+            sort_by_cut_bits(groups, words_at(address_of(entries) + 8 * start), end - start)
+        for i in range(start, end):
+            segment += i == start or (is_mixed and differ(groups, entries[i - 1], entries[i]))
+            entries[i], groups.keys[segment] = segment << shift | entries[i] & (1 << shift) - 1, first
+        start = end
+    return 0
+
+
+@compiled
 def sort_list(address: int, which: int) -> int:
     """Pack one list into its part of ``entries`` and sort it there, unless it is in order."""
     groups = as_groups(address)
@@ -87,12 +141,12 @@ def sort_list(address: int, which: int) -> int:
     ordered, wrap = True, groups.wrap
     for d in range(groups.rank):
         at, size, shift, before = given.address + d * given.axis_step, groups.sizes[d], groups.shifts[d], 0
-        ordered = True
+        ordered, cut = True, groups.cuts[d]
         for i in range(count):
             index = index_at(at + i * step, wrap)
             if not is_below(index, size):
                 return atomic_or(groups.status, SHAPE_MISMATCH)
-            entry = (entries[i] if d else first + i) | index << shift
+            entry = (entries[i] if d else first + i) | index >> cut << shift
             entries[i], ordered, before = entry, ordered & (before <= entry), entry
     if not ordered:
         spare = words_at(address_of(groups.starts) + 8 * first)
@@ -129,23 +183,33 @@ def keep_shared(entries: Any, total: int, shift: int, split: int) -> int:
 
 
 @compiled
+def lay_out(groups: Groups) -> bool:
+    """Share out the bits of an entry, and say whether the lists can be grouped."""
+    groups.position_bits = bit_length(groups.lists[0].count + groups.lists[1].count)
+    free, groups.key_bits, groups.is_wide = 63 - groups.position_bits, 0, 0
+    for d in range(groups.rank):
+        bits = bit_length(imax(groups.sizes[d] - 1, 0))
+        groups.cuts[d] = imax(bits - (free - groups.key_bits), 0)
+        groups.key_bits += bits - groups.cuts[d]
+        groups.shifts[d], groups.is_wide = groups.key_bits, groups.is_wide | (groups.cuts[d] > 0)
+    for d in range(groups.rank):
+        groups.shifts[d] = groups.position_bits + groups.key_bits - groups.shifts[d]
+    return groups.position_bits < (32 if groups.is_wide else 48)
+
+
+@compiled
 def pack(groups: Groups) -> bool:
-    """Lay out an entry, and say whether it fits in a word."""
-    bits = groups.position_bits = bit_length(groups.lists[0].count + groups.lists[1].count)
-    for d in range(groups.rank - 1, -1, -1):
-        groups.shifts[d] = bits
-        bits += bit_length(imax(groups.sizes[d] - 1, 0))
-    groups.key_bits = bits - groups.position_bits
-    return bits < 64 and groups.position_bits < 48
+    """``lay_out``, for a caller that needs whole coordinates in the key."""
+    return lay_out(groups) and not groups.is_wide
 
 
 @compiled
 def reserve(groups: Groups) -> bool:
     """Allocate the working space. ``release`` must follow."""
     total = groups.lists[0].count + groups.lists[1].count
-    groups.nbytes, groups.status[0] = 16 * (total + 1), OK
+    groups.nbytes, groups.status[0] = 8 * (2 + groups.is_wide) * (total + 1), OK
     groups.entries = groups.memory = allocate_scratch(groups.nbytes)
-    groups.starts = groups.memory + 8 * (total + 1)
+    groups.starts, groups.keys = groups.memory + 8 * (total + 1), groups.memory + 16 * (total + 1)
     return groups.memory != 0
 
 
@@ -156,6 +220,8 @@ def find_segments(groups: Groups, shared_only: int) -> None:
     if split:
         interleave(groups.entries, groups.starts, split, total)
         groups.entries, groups.starts = address_of(groups.starts), address_of(groups.entries)
+    if groups.is_wide:
+        call(the_refiner(), groups)
     entries, starts, shift = groups.entries, groups.starts, groups.position_bits
     if shared_only:
         total = keep_shared(entries, total, shift, split)
@@ -186,4 +252,4 @@ def release(groups: Groups) -> int:
 
 
 def sort_list_unit() -> list[Any]:
-    return [sort_list]
+    return [sort_list, refine]

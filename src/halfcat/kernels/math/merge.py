@@ -24,7 +24,7 @@ from halfcat.kernels.math.call import (
     row_major,
     step_of,
 )
-from halfcat.kernels.math.grouping import Groups, group, new_groups, pack, release
+from halfcat.kernels.math.grouping import Groups, coordinate, group, lay_out, new_groups, release
 from halfcat.kernels.math.iterator import TARGET, TensorIterator, new_iterator
 from halfcat.kernels.math.segments import sum_segments
 from halfcat.kernels.math.state import PRODUCT, SORTED_COLUMN, SORTED_ROWS
@@ -78,9 +78,14 @@ def write_indices(groups: Groups, address: int) -> None:
     entries, starts, count, above = groups.entries, groups.starts, groups.count, 63
     for d in range(groups.rank):
         row, shift = words_at(address + 8 * d * count), groups.shifts[d]
-        mask, above = (1 << above - shift) - 1, shift
+        mask, above, cut, is_wide = (1 << above - shift) - 1, shift, groups.cuts[d], groups.is_wide
         for segment in range(count):
-            row[segment] = entries[starts[segment]] >> shift & mask
+            entry = entries[starts[segment]]
+            if cut:
+                row[segment] = coordinate(groups, entry, d)
+            else:
+                packed = groups.keys[entry >> groups.position_bits] if is_wide else entry
+                row[segment] = packed >> shift & mask
 
 
 @compiled
@@ -113,7 +118,9 @@ def merge(job: Call, args: Any, count: int) -> int:
         status = read_list(job, iterator, groups, slot, shape, words_at(address_of(args) + 16 * slot))
         if status != OK:
             return status
-    status = read_number(job, TARGET, args[1]) if read_shape(groups, shape) and pack(groups) else UNSUPPORTED
+    if not (read_shape(groups, shape) and lay_out(groups)):
+        return UNSUPPORTED
+    status = read_number(job, TARGET, args[1])
     status = status if status else need(job, SORTED_COLUMN if iterator.axes[0].size == 1 else SORTED_ROWS)
     if status != OK:
         return status
