@@ -1,6 +1,6 @@
 import pytest
 
-from halfcat.ops.math import MathOperation
+from halfcat.ops.math import Composite, MathOperation
 
 
 @pytest.fixture(params=["float16", "bfloat16"])
@@ -11,5 +11,5 @@ def half(request):
 @pytest.fixture
 def math_kernels(monkeypatch):
     """Fail the test if a call of ``hc.math`` is handed to NumPy or torch."""
-    for family in MathOperation.__subclasses__():
+    for family in {*MathOperation.__subclasses__()} - {Composite}:
         monkeypatch.setattr(family, "compute", lambda *_, **__: pytest.fail("the call went to the library"))

@@ -36,6 +36,14 @@ CALLS = {
     "scatter_add": lambda m, x, y, index: m.scatter_add(x, 0, index(PLACES), y[:2]),
     "put": lambda m, x, y, index: m.put(x, index([0, -1, 5, 6]), y[0]),
     "put, adding": lambda m, x, y, index: m.put(x, index([0, -1, 0, 6]), y[0], True),
+    **{
+        name: lambda m, x, y, index, name=name: getattr(m, name)(x, 1)
+        for name in ("var", "std", "argmax", "argmin")
+    },
+    "norm": lambda m, x, y, index: m.norm(x, dim=1),
+    "normalize": lambda m, x, y, index: (torch.nn.functional if m is torch else m).normalize(x, dim=-1),
+    "topk": lambda m, x, y, index: m.topk(x, 2).values,
+    "matmul": lambda m, x, y, index: m.matmul(x, y.T),
     "nonzero": lambda m, x, y, index: m.nonzero(x),
 }
 X = np.array([[3, -5, 7, 0], [3, 6, -1, 7], [1, 2, 5, -3]])
@@ -49,7 +57,7 @@ def outcome(name, backend, dtype, namespace=hc.math):
 
 
 def test_the_public_names():
-    assert set(hc.math.__all__) == {name for name in CALLS if hasattr(torch, name)} | {"astype"}
+    assert set(hc.math.__all__) == {name for name in CALLS if hasattr(torch, name)} | {"astype", "normalize"}
 
 
 @pytest.mark.parametrize("name", CALLS)
@@ -81,12 +89,41 @@ def test_the_backend_rounds_once_too(backend, half, without_kernels):
     assert exact(hc.math.sum(backend.array(np.ones((4096, 2)), half), 0)).tolist() == [4096, 4096]
 
 
+@pytest.mark.parametrize("name", ["sum", "mean", "norm", "var", "std", "normalize"])
+def test_a_fallback_in_slices_gives_the_same_bits(name, backend, half, without_kernels, monkeypatch):
+    x = backend.array(np.random.default_rng(0).integers(-99, 99, (3, 50, 7)), half)
+    dims = [0, 1, (0, 2), (1, 2), None]
+    expected = [getattr(hc.math, name)(x, dim) for dim in dims]
+    without_kernels()
+    for module in ("math", "elementwise"):
+        monkeypatch.setattr(f"halfcat.ops.{module}.CPU_SLICE", 100)
+    for dim, right in zip(dims, expected, strict=True):
+        assert_same(as_numpy(getattr(hc.math, name)(x, dim)), as_numpy(right))
+
+
 def test_empty_inputs(backend, half):
     x, none = backend.array(X, half), backend.array([], "int64")
     assert hc.math.add(x[:0], x[0]).shape == hc.math.index_select(x, 0, none).shape == (0, 4)
     assert_same(hc.math.sum(x[:0], 0), backend.array([0] * 4, half))
     assert_same(hc.math.index_add(x, 0, none, x[:0]), x)
     assert hc.math.nonzero(x[:0]).shape == (0, 2)
+
+
+def test_inputs_of_rank_0_and_empty_indices(backend):
+    """As torch takes them. An empty index may have any shape."""
+    scalar, zero, x = backend.array(3), backend.array(0, "int64"), backend.array(X)
+    none = backend.array(np.zeros((0, 9, 9)), "int64")
+    for name, args in [
+        *((name, (scalar, 0, zero)) for name in ("gather", "index_select")),
+        *(
+            (name, (scalar, -1, zero, scalar))
+            for name in ("scatter", "scatter_add", "index_add", "index_fill")
+        ),
+        *((name, (x, 0, none, x)) for name in ("scatter", "scatter_add")),
+        *(("gather", (x, 1, none)), ("index_select", (x, 1, zero)), ("gather", (x[0], 0, zero))),
+    ]:
+        expected = getattr(torch, name)(*[torch.as_tensor(a) if hasattr(a, "ndim") else a for a in args])
+        assert_same(as_numpy(getattr(hc.math, name)(*args)), as_numpy(expected))
 
 
 def test_mixed_dtypes_are_promoted_by_the_backend(backend):
@@ -110,6 +147,8 @@ def test_subclasses_and_other_devices_stay_what_they_are():
 
 def test_transforms_see_the_call():
     def function(x):
+        x = hc.math.add(hc.math.normalize(x), hc.math.std(x, -1, keepdim=True))
+        x = hc.math.matmul(hc.math.topk(x, 4).values, torch.eye(4, dtype=x.dtype))
         x = hc.math.index_fill(hc.math.clamp(hc.math.sub(3, x), 0), -1, [1], 0.1)
         return hc.math.sum(hc.math.mul(hc.math.index_select(x, -1, torch.tensor(ROWS)), 0.1), -1)
 

@@ -125,6 +125,33 @@ def test_random_layouts_and_broadcasts(backend, half, seed):
             assert_same(as_numpy(out), expected)
 
 
+@pytest.mark.parametrize("name", ["sub", "div", "remainder"])
+def test_a_half_with_a_float32(name, backend):
+    rng, function = np.random.default_rng(11), getattr(hc.math, name)
+    half = "bfloat16" if name == "div" else "float16"
+    for trial in range(60):
+        shape = draw_shape(rng, int(rng.integers(1, 5)), 300_000 if trial % 25 == 0 else 2000)
+        shapes = [shape, [size if rng.random() < 0.8 else 1 for size in shape]][:: rng.choice([1, -1])]
+        a, b = (
+            spread_out(rng, backend, rng.normal(size=s), d)
+            for s, d in zip(shapes, (half, "float32"), strict=True)
+        )
+        a, b = (a, b) if trial % 2 else (b, a)
+        expected = np.ascontiguousarray(ARITHMETIC[name](exact(a), exact(b)), np.float32)
+        assert_same(as_numpy(function(a, b)), expected)
+        out = strided(rng, backend, np.zeros(shape), half if name == "sub" else "float32", writable=True)
+        assert_same(as_numpy(function(a, b, out=out)), expected.astype(as_numpy(out).dtype))
+
+
+def test_a_float32_of_rank_0_and_alpha_follow_the_library(backend):
+    x, y = backend.array(np.arange(70)), backend.array(np.arange(70) / 7, "float32")
+    assert_same(hc.math.add(y, x, alpha=0.1), backend.array(exact(y) + 0.1 * exact(x), "float32"))
+    assert_same(hc.math.sub(x[3], y), x[3] - y)
+    got = hc.math.sub(x, y[3])
+    assert got.dtype == (x - y[3]).dtype
+    assert_same(as_numpy(got), (exact(x) - exact(y[3])).astype(as_numpy(got).dtype))
+
+
 def test_a_result_large_enough_to_bypass_the_cache(backend):
     row, column = np.arange(2049) % 100, np.arange(3100)[:, None] % 100  # some rows are aligned, most not
     assert_same(hc.math.add(backend.array(row), backend.array(column)), backend.array(row + column))
@@ -212,6 +239,7 @@ import hashlib, numpy as np, halfcat as hc
 x = np.arange(65535, dtype=np.uint16).view(np.float16)
 y = np.random.default_rng(0).normal(size=(99, 77)).astype(np.float16)
 results = [hc.math.remainder(x, x[::-1].copy()), hc.math.mul(x, 0.1)]
+results += [hc.math.var(y, 0), hc.math.topk(y, 3).indices, hc.math.matmul(y.round(), y[:5].T.round())]
 results += [hc.math.sum(y, 0), hc.math.sum(y), hc.math.nonzero(x)]
 print([hashlib.sha256(np.nan_to_num(result).tobytes()).hexdigest() for result in results])
 """

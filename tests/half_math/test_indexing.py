@@ -153,6 +153,14 @@ def test_only_index_fill_and_put_count_from_the_end(backend):
         hc.math.index_select(x[:0], 0, [0])
 
 
+def test_axis_stands_for_dim(backend):
+    x = backend.array([[1, 2], [3, 4]])
+    assert exact(hc.math.index_select(x, [1], axis=1)).tolist() == [[2], [4]]
+    assert exact(hc.math.scatter(x, index=[[1]], src=9, axis=0)).tolist() == [[1, 2], [9, 4]]
+    with pytest.raises(TypeError, match="dim or axis"):
+        hc.math.index_select(x, 1, [1], axis=1)
+
+
 def test_any_integer_index_will_do(backend):
     x = backend.array([1, 2, 3])
     for index in ([2, 0], backend.array([2, 0], "int32"), backend.array([2, 0], "uint8")):

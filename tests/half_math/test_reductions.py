@@ -109,6 +109,62 @@ def test_the_bits_do_not_depend_on_the_threads(backend, shape, dims):
         assert_same(result, results[0])
 
 
+WIDE = {
+    "norm": np.linalg.vector_norm,
+    "var": lambda x, **options: np.var(x, ddof=0.5, **options),
+    "std": lambda x, **options: np.std(x, ddof=0.5, **options),
+    **{name: getattr(np, name) for name in NAMES},
+}
+
+
+@pytest.mark.parametrize("seed", FEW_SEEDS)
+def test_norms_spreads_and_wide_results(backend, half, seed):
+    rng = np.random.default_rng([12, seed])
+    for trial, name in enumerate([*WIDE] * 20):
+        shape = draw_shape(rng, int(rng.integers(1, 5)), 700_000 if trial % 15 == 0 else 3000)
+        x, dims = spread_out(rng, backend, small_integers(rng, shape), half), rng.permutation(len(shape))
+        options = {"axis": tuple(dims[: rng.integers(1, 3)].tolist()), "keepdims": bool(trial % 2)}
+        expected, dtype = WIDE[name](exact(x), **options), [half, "float32", "float64"][trial % 3]
+        options |= {"correction": 0.5} if name in ("var", "std") else {}
+        out = (
+            strided(rng, backend, expected * 0, dtype, writable=True) if expected.ndim and trial & 2 else None
+        )
+        got = getattr(hc.math, name)(x, dtype=backend.dtype(dtype), out=out, **options)
+        assert got.dtype == backend.dtype(dtype)
+        tolerance = {"float16": 2**-11, "bfloat16": 2**-8, "float32": 2**-24, "float64": 1e-12}[dtype]
+        np.testing.assert_allclose(
+            exact(got), exact(nearest(expected, half)) if dtype == half else expected, tolerance
+        )
+
+
+def test_squares_neither_overflow_nor_underflow(backend, half):
+    for unit in (2.0**13, 2.0**-24) if half == "float16" else (2.0**125, 2.0**-133):
+        x = backend.array([3 * unit, 4 * unit], half)
+        assert exact(hc.math.norm(x)) == 5 * unit
+        assert_rounded(hc.math.normalize(x), [0.6, 0.8], half)
+        assert exact(hc.math.std(backend.array([-unit, 3 * unit], half), correction=0)) == 2 * unit
+    assert not exact(hc.math.normalize(x * 0)).any()
+
+
+def test_a_variance_far_below_the_mean(backend):
+    values = np.full(3_000_001, 2047.0)
+    assert exact(hc.math.var(backend.array(values))) == 0
+    values[7] = 2046
+    got = hc.math.var(backend.array(values), dtype=backend.dtype("float64"))
+    np.testing.assert_allclose(exact(got), 1 / len(values), rtol=1e-12)
+
+
+def test_normalize_rounds_once(backend, half):
+    rng = np.random.default_rng(13)
+    for _ in range(30):
+        shape = draw_shape(rng, int(rng.integers(1, 4)), 20_000)
+        x, dim = spread_out(rng, backend, rng.normal(size=shape) * 300, half), int(rng.integers(len(shape)))
+        expected = exact(x) / np.linalg.norm(exact(x), axis=dim, keepdims=True)
+        assert_rounded(hc.math.normalize(x, dim), expected, half)
+        x = strided(rng, backend, exact(x), half, writable=True)
+        assert_rounded(hc.math.normalize(x, axis=dim, out=x), expected, half)
+
+
 def test_results_of_rank_0_follow_the_backend(backend):
     x = backend.array([1, 2])
     assert type(hc.math.sum(x)) is type(x.sum())

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -37,10 +38,17 @@ def test_no_access_outside_the_arrays(math_kernels, seed):
             (m.scatter, x, dim, places, y),
             (m.scatter_add, x, dim, places, y),
         ]
+        wide = draw(small_integers(rng, shape), "float32")
+        vectors = draw(small_integers(rng, (shape[-1], rng.integers(1, 5))) / 128)
+        calls += [(m.norm, x, dim, True), (partial(m.var, correction=0, keepdim=True), x, dim)]
+        calls += [(m.normalize, x, dim), (m.sub, x, wide), (m.argmax, x, dim, True)]
+        calls += [(m.matmul, x[(0,) * (len(shape) - 2)], vectors)]
         for function, *args in calls:
             expected = function(*args)
             out = function(*args, out=draw(np.zeros(expected.shape), expected.dtype.name))
             assert_same(out.copy(), expected.copy())
+        k = min(shape[dim], 3)
+        assert_same(m.topk(wide, k, dim).indices, m.topk(wide.astype(x.dtype), k, dim).indices)
         assert len(m.nonzero(x)) == np.count_nonzero(x)
 
 

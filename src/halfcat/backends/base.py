@@ -55,7 +55,8 @@ class Backend(ABC):
         settings.listeners.append(self._follow_settings)
         self._is_linked = False
         self._dtype_table = DtypeTable()
-        self._codes: dict[Any, int] = {}
+        #: What ``dtype_codes`` gave, once the backend is linked.
+        self.codes: dict[Any, int] = {}
 
     @property
     def loaded(self) -> bool:
@@ -93,7 +94,7 @@ class Backend(ABC):
                 self.publish()
                 self.learn_dtypes()
                 loader.publish(f"halfcat_{self.name}_dtypes", self._dtype_table)
-                loader.publish_object(f"halfcat_{self.name}_by_dtype", self._codes)
+                loader.publish_object(f"halfcat_{self.name}_by_dtype", self.codes)
                 self._is_linked = True
 
     def tries_device(self) -> bool:
@@ -117,7 +118,7 @@ class Backend(ABC):
     def learn_dtypes(self) -> None:
         codes = self.dtype_codes()
         fill_table(self._dtype_table, codes, self.promote, self.kernels_cast)
-        self._codes.update(codes)
+        self.codes.update(codes)
 
     @abstractmethod
     def promote(self, first: Any, second: Any) -> Any:
@@ -200,6 +201,21 @@ class Backend(ABC):
         """Whether Python may branch on the array's values and loop over its size."""
         return not is_traced()
 
+    def is_eager(self, x: Any) -> bool:
+        """Whether it is a plain array with memory of its own, which no trace or transform follows."""
+        return type(x) in self.plain_types and not is_traced()
+
+    def needs_gradient(self, values: Arrays) -> bool:
+        """Whether a result of these arguments has to be recorded by autograd."""
+        return False
+
+    def through_mode(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        """``function(*args)`` as a mode that only overrides functions makes it; under any other, None.
+
+        Such a mode sees the call, and is off while it runs, so that the kernels can take it.
+        """
+        return None
+
     # The library's own work
 
     @abstractmethod
@@ -230,13 +246,33 @@ class Backend(ABC):
     def astype(self, x: Any, dtype: Any) -> Any:
         """A copy in ``dtype``."""
 
+    def wide_dtype(self, x: Any) -> Any:
+        """float64, or the widest type of the array's device."""
+        return self.library.float64
+
     @abstractmethod
     def widen(self, value: Any) -> Any:
-        """A floating array in float64, or in the widest type of its device. Other values stay as they are."""
+        """A floating array in its ``wide_dtype``. Other values stay as they are."""
 
     @abstractmethod
     def narrow(self, wide: Any, dtype: Any) -> Any:
-        """A wide array rounded once to a half dtype."""
+        """A wide array rounded once to a floating dtype."""
+
+    def matmul(self, a: Any, b: Any, out: Any = None) -> Any:
+        """The library's product, in the dtype of the operands."""
+        return self.library.matmul(a, b, out=out)
+
+    def multiplies_halves(self, x: Any) -> bool:
+        """Whether ``matmul`` is fast on this half array's dtype and device, and adds in float32."""
+        return False
+
+    @abstractmethod
+    def top_indices(self, x: Any, k: int, largest: bool) -> Any:
+        """Those of the ``k`` extremes on the last axis, in any order, where NaN is the greatest value."""
+
+    @abstractmethod
+    def take_along(self, x: Any, index: Any, axis: int) -> Any:
+        """A gather whose index has the shape of ``x`` on every other axis."""
 
     def quietly(self) -> AbstractContextManager[Any]:
         """A context without floating-point warnings, which the math kernels do not give."""

@@ -1,4 +1,4 @@
-"""Arithmetic, reductions and indexing for float16 and bfloat16, on NumPy arrays and torch tensors.
+"""Arithmetic, reductions, products and indexing for float16 and bfloat16, on NumPy arrays and torch tensors.
 
 The names and the order of the arguments are torch's. Results are rounded once, from wide arithmetic.
 """
@@ -29,12 +29,16 @@ from halfcat.math.indexing import (
     scatter,
     scatter_add,
 )
-from halfcat.math.reductions import amax, amin, dot, mean, sum
+from halfcat.math.linalg import dot, matmul, normalize
+from halfcat.math.reductions import amax, amin, mean, norm, std, sum, var
+from halfcat.math.searching import argmax, argmin, topk
 
 __all__ = [
     "add",
     "amax",
     "amin",
+    "argmax",
+    "argmin",
     "astype",
     "clamp",
     "div",
@@ -49,14 +53,20 @@ __all__ = [
     "index_select",
     "le",
     "lt",
+    "matmul",
     "mean",
     "mul",
     "ne",
     "nonzero",
+    "norm",
+    "normalize",
     "put",
     "remainder",
     "scatter",
     "scatter_add",
+    "std",
     "sub",
     "sum",
+    "topk",
+    "var",
 ]

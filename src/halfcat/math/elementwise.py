@@ -8,12 +8,11 @@ from typing import Any
 
 from halfcat.backends import BY_TYPE, backend_for
 from halfcat.backends.base import Backend
-from halfcat.core.modes import CAT, EAGER
 from halfcat.dispatch import Arguments, attempt
-from halfcat.kernels.math.state import BOOLEAN, BOUNDS, EXACT_NUMBERS, PRODUCT, SCALED, SLOW
-from halfcat.ops.copy import Join
+from halfcat.kernels.math.state import BOOLEAN, BOUNDS, EXACT_NUMBERS, HALF_RESULT, PRODUCT, SCALED, SLOW
+from halfcat.math.shards import evaluate, joined
 from halfcat.ops.elementwise import Elementwise
-from halfcat.ops.math import evaluate, is_number, real, written
+from halfcat.ops.math import CAST, is_number, real, written
 
 
 def _function(operation: Elementwise, summary: str) -> Callable[..., Any]:
@@ -84,6 +83,22 @@ _MUL = _arithmetic(
     },
 )
 mul: Callable[..., Any] = _function(_MUL, "``input * other``, rounded once.")
+
+_SCALE = _arithmetic(
+    "mul",
+    HALF_RESULT | SLOW,
+    numpy="multiply",
+    derivatives={
+        "input": lambda grad, other: scale(grad, other),
+        "other": lambda grad, input: mul(grad.float(), input),
+    },
+)
+
+
+def scale(x: Any, factors: Any, out: Any = None) -> Any:
+    """Halves times float64 factors, rounded once to the halves' dtype."""
+    return evaluate(_SCALE, out, (x, factors))
+
 
 _DIV = _arithmetic(
     "div",
@@ -158,17 +173,19 @@ def _clamp_derivative(position: int) -> Callable[..., Any]:
         def prepared(x: Any) -> Any:
             if isinstance(x, torch.Tensor):
                 return x.detach().expand(grad.shape)
-            rounded = torch.tensor(x, dtype=torch.float64).to(
-                grad.dtype
-            )  # torch refuses a bound that overflows
+            # torch refuses a bound that overflows.
+            rounded = torch.tensor(x, dtype=torch.float64, device="cpu").to(grad.dtype)
             return rounded.to(grad.device) if has_tensor_bound else rounded.item()
 
         operands: list[Any] = [None if x is None else prepared(x) for x in (input, min, max)]
-        with torch.enable_grad():
-            clamped = torch.clamp(
-                *[x.requires_grad_() if i == position else x for i, x in enumerate(operands)]
-            )
-        (share,) = torch.autograd.grad(clamped, operands[position], torch.ones_like(clamped))
+
+        def total(x: Any) -> Any:
+            return torch.clamp(*[x if i == position else other for i, other in enumerate(operands)]).sum()
+
+        if backend_for(grad).in_mode():  # where a transform may forbid the usual way
+            share = torch.func.grad(total)(operands[position])
+        else:
+            share = torch.autograd.functional.vjp(total, operands[position])[1]
         return (grad * share).masked_fill(share == 0, 0)
 
     return derivative
@@ -197,22 +214,18 @@ def clamp(input: Any, min: Any = None, max: Any = None, *, out: Any = None) -> A
     return evaluate(_CLAMP, out, (input, min, max))
 
 
-# A join loads no kernel for a tiny call, but a cast gains at any size.
-_CAST = Join(CAT | EAGER)
-
-
 def astype(input: Any, dtype: Any, *, out: Any = None) -> Any:
     """A copy in ``dtype``, rounded as NumPy or torch rounds: a join of one input that casts.
 
     >>> hc.math.astype(torch.tensor([2049.0, 2051.0, 65520.0]), torch.float16)
     tensor([2048., 2052.,   inf], dtype=torch.float16)
     """
-    backend = BY_TYPE.get(type(input)) or backend_for(input, out)
+    backend = BY_TYPE.get(type(input)) or backend_for(input := joined(input), out)
     x = input if type(input) is backend.array_type else backend.array(input, "input")
     # torch's join would not keep another memory order.
     if type(x) is backend.array_type and (backend.name == "numpy" or (x.is_cpu and x.is_contiguous())):
         fits = dtype is not None and getattr(out, "dtype", dtype) == dtype
-        result = attempt(_CAST, backend, out, ((x,), 0, dtype if out is None else None)) if fits else None
+        result = attempt(CAST, backend, out, ((x,), 0, dtype if out is None else None)) if fits else None
         if result is not None:
             return result
     return written(backend, out, backend.astype(x, dtype))

@@ -1,19 +1,23 @@
 """Indexing. Each function returns a new array; ``out=input`` updates in place.
 
 An index out of range is an IndexError, with nothing written. As in torch, only ``index_fill`` and ``put``
-count a negative index from the end.
+count a negative index from the end. With NumPy's ``axis=``, ``dim`` is left out of the arguments.
 """
 
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from halfcat.backends import backend_for
 from halfcat.core.shapes import Shape
 from halfcat.errors import ShapeError
+from halfcat.joins import UNSET
 from halfcat.kernels.math.state import ACCUMULATES, GATHERS, ON_SLICES, TAKES_NUMBER, WRAPS
 from halfcat.math.elementwise import mul
-from halfcat.math.reductions import sum
+from halfcat.math.reductions import dims_named, sum
+from halfcat.math.shards import evaluate
 from halfcat.ops.indexing import Indexing, Nonzero
-from halfcat.ops.math import evaluate, written
+from halfcat.ops.math import written
 
 
 def _zeros(grad: Any, shape: Shape) -> Any:
@@ -90,11 +94,26 @@ _PUT_ADD = Indexing(
 _NONZERO = Nonzero("nonzero", ("input",), numpy="argwhere", derivatives=None)
 
 
+def _takes_axis(function: Callable[..., Any]) -> Callable[..., Any]:
+    others = function.__code__.co_argcount - 2
+
+    @wraps(function)
+    def with_axis(input: Any, *args: Any, axis: int = UNSET, **options: Any) -> Any:
+        if axis is UNSET:
+            return function(input, *args, **options)
+        has_dim = "dim" in options or len(args) > others
+        return function(input, dims_named(has_dim, axis, False), *args, **options)
+
+    return with_axis
+
+
+@_takes_axis
 def index_select(input: Any, dim: int, index: Any, *, out: Any = None) -> Any:
     """The slices of ``input`` along ``dim`` that the vector ``index`` names."""
     return evaluate(_INDEX_SELECT, out, (input, dim, index))
 
 
+@_takes_axis
 def index_add(input: Any, dim: int, index: Any, source: Any, *, alpha: float = 1, out: Any = None) -> Any:
     """``input`` with ``alpha`` times slice ``i`` of ``source`` added to slice ``index[i]``, rounded once.
 
@@ -105,21 +124,25 @@ def index_add(input: Any, dim: int, index: Any, source: Any, *, alpha: float = 1
     return evaluate(_INDEX_ADD, out, (input, dim, index, source, alpha))
 
 
+@_takes_axis
 def index_fill(input: Any, dim: int, index: Any, value: Any, *, out: Any = None) -> Any:
     """``input`` with the slices that ``index`` names set to ``value``."""
     return evaluate(_INDEX_FILL, out, (input, dim, index, value))
 
 
+@_takes_axis
 def gather(input: Any, dim: int, index: Any, *, out: Any = None) -> Any:
     """For ``dim=1``: ``result[i, j] = input[i, index[i, j]]``."""
     return evaluate(_GATHER, out, (input, dim, index))
 
 
+@_takes_axis
 def scatter(input: Any, dim: int, index: Any, src: Any, *, out: Any = None) -> Any:
     """For ``dim=1``: ``result[i, index[i, j]] = src[i, j]``, or the number ``src``. The last one wins."""
     return evaluate(_SCATTER, out, (input, dim, index, src))
 
 
+@_takes_axis
 def scatter_add(input: Any, dim: int, index: Any, src: Any, *, out: Any = None) -> Any:
     """For ``dim=1``: ``result[i, index[i, j]] += src[i, j]``, with each total rounded once."""
     return evaluate(_SCATTER_ADD, out, (input, dim, index, src))

@@ -1,29 +1,45 @@
 """Records a math operation's result with torch's autograd, by the operation's own derivatives."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from halfcat.backends.base import Backend
+from halfcat.backends.torch.backend import in_forward_ad
 from halfcat.dispatch import Arguments, call
-from halfcat.ops.math import MathOperation, needs_of
+from halfcat.ops.math import MathOperation, first_half, needs_of
 
 Tensor = torch.Tensor
 
 
-class _Recorded(torch.autograd.Function):
-    """``apply((operation, backend, needed), *args)``, where ``needed`` names the arguments to save."""
+@dataclass(frozen=True)
+class _Request:
+    operation: MathOperation
+    backend: Backend
+    #: The parameters whose values the backward pass needs.
+    needed: set[str]
 
+
+def _compute(request: _Request, *args: Any) -> Tensor:
+    return call(request.operation, request.backend, None, args)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Any = None) -> None:
+    request, *args = inputs
+    named = dict(zip(request.operation.parameters, args, strict=True))
+    tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
+    ctx.operation, ctx.shapes = request.operation, {name: tensor.shape for name, tensor in tensors.items()}
+    ctx.others = {name: value for name, value in named.items() if name not in tensors}
+    ctx.names = [name for name in tensors if name in request.needed]
+    ctx.save_for_backward(*[tensors[name] for name in ctx.names])
+
+
+class _Recorded(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, request: tuple[MathOperation, Backend, set[str]], *args: Any) -> Tensor:
-        operation, backend, needed = request
-        named = dict(zip(operation.parameters, args, strict=True))
-        tensors = {name: value for name, value in named.items() if isinstance(value, Tensor)}
-        ctx.operation, ctx.shapes = operation, {name: tensor.shape for name, tensor in tensors.items()}
-        ctx.others = {name: value for name, value in named.items() if name not in tensors}
-        ctx.names = [name for name in tensors if name in needed]
-        ctx.save_for_backward(*[tensors[name] for name in ctx.names])
-        return call(operation, backend, None, args)
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        _save(ctx, inputs)
+        return _compute(*inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -34,15 +50,23 @@ class _Recorded(torch.autograd.Function):
         )
 
 
+class _Transformed(_Recorded):
+    """The form that ``torch.func`` takes, which costs more to apply."""
+
+    generate_vmap_rule = True
+    forward: Any = staticmethod(_compute)
+    setup_context = staticmethod(_save)
+
+
 def recorded(operation: MathOperation, backend: Backend, out: Any, args: Arguments) -> Any:
     """The result of normalized arguments that require gradients, or None if torch has to record it."""
+    if first_half(backend, args) is None or in_forward_ad() or torch.jit.is_tracing():
+        return None
     if operation.derivatives is None:
         return call(operation, backend, None, tuple(x.detach() if isinstance(x, Tensor) else x for x in args))
     named = dict(zip(operation.parameters, args, strict=True))
     operands = {name: named[name] for name in operation.derivatives if isinstance(named[name], Tensor)}
-    if len({x.dtype for x in operands.values()}) > 1 or not all(
-        type(x) in backend.plain_types for x in operands.values()
-    ):
+    if not all(type(x) in backend.plain_types and x.is_floating_point() for x in operands.values()):
         return None
     derivatives = [operation.derivatives[name] for name, x in operands.items() if x.requires_grad]
     needed = {name for derivative in derivatives for name in needs_of(derivative)}
@@ -50,4 +74,5 @@ def recorded(operation: MathOperation, backend: Backend, out: Any, args: Argumen
     args = tuple(
         x.clone() if x is out and x is not None and name in needed else x for name, x in named.items()
     )
-    return _Recorded.apply((operation, backend, needed), *args)
+    function = _Transformed if backend.in_mode() else _Recorded
+    return function.apply(_Request(operation, backend, needed), *args)

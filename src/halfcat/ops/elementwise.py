@@ -9,18 +9,18 @@ from halfcat.core.shapes import broadcasts
 from halfcat.dispatch import Arguments
 from halfcat.errors import ShapeError
 from halfcat.jit.unit import Unit
-from halfcat.kernels.math.state import BOUNDS, SCALED
+from halfcat.kernels.math.state import BOUNDS, EXACT_NUMBERS, HALF_RESULT, SCALED
 from halfcat.ops.math import (
+    CPU_SLICE,
     WALK,
     MathBuiltin,
     MathOperation,
-    evaluate,
     is_number,
     real,
     slices_to_widen,
     unit,
 )
-from halfcat.ops.reduction import SUM
+from halfcat.ops.reduction import summed_to
 
 
 def _check_broadcast(arrays: list[tuple[str, Any]]) -> None:
@@ -33,6 +33,10 @@ def _check_broadcast(arrays: list[tuple[str, Any]]) -> None:
                         f"{name} has size {array.shape[d]} in dim {d}, but size {other.shape[d]} or 1 is "
                         f"needed: {shapes}"
                     )
+
+
+def _size(x: Any) -> int:
+    return math.prod(x.shape)
 
 
 def _is_exact(value: Any, dtype: Any) -> bool:
@@ -99,27 +103,39 @@ class Elementwise(MathOperation):
             return backend.narrow(self.wide(backend, tuple([backend.widen(x) for x in operands])), dtype)
 
         arrays, library = [x for x in args if hasattr(x, "ndim")], backend.library
-        if not backend.has_values(arrays[0]):
+        if not all(backend.is_eager(x) for x in arrays) or math.prod(map(_size, arrays)) < CPU_SLICE:
             return part(args)
         shape = library.broadcast_shapes(*[x.shape for x in arrays])
-        args = tuple(
-            [library.broadcast_to(x, shape) if type(x) in backend.plain_types and x.ndim else x for x in args]
-        )
-        full = [x for x in args if getattr(x, "ndim", 0)]
-        _, slices = slices_to_widen(backend, [*full, *arrays])
+        first = next((x for x in arrays if x.shape == shape), None)
+        first = library.broadcast_to(next(x for x in arrays if x.ndim), shape) if first is None else first
+        axis, slices = slices_to_widen(backend, [first, *arrays])
         if not slices:
             return part(args)
-        result = library.empty_like(next((x for x in arrays if x.shape == shape), full[0]), dtype=dtype)
+        result, last = library.empty_like(first, dtype=dtype), axis - len(shape)
+        is_cut = [getattr(x, "ndim", 0) >= -last and x.shape[last] > 1 for x in args]
         for at in slices:
-            result[at] = part([x[at] if getattr(x, "ndim", 0) else x for x in args])
+            where = (..., at[axis], *[slice(None)] * (-1 - last))
+            result[at] = part([x[where] if cut else x for x, cut in zip(args, is_cut, strict=True)])
         return result
 
+    def _rounded_dtype(self, backend: Backend, args: Arguments) -> Any:
+        """The result's dtype if the kernels would take these dtypes, or None."""
+        if self.flags & HALF_RESULT and backend.is_half(args[0].dtype):
+            return args[0].dtype
+        half = backend.half_result(args)
+        if half is not None or not self.flags & EXACT_NUMBERS:
+            return half
+        dtypes = [x.dtype for x in args if hasattr(x, "ndim")]
+        single = [dtype for dtype in dtypes if dtype == backend.library.float32]
+        return single[0] if single and any(backend.is_half(dtype) for dtype in dtypes) else None
+
     def compute(self, backend: Backend, args: Arguments) -> Any:
-        dtype = backend.half_result(args)
+        dtype = self._rounded_dtype(backend, args)
         if dtype is None:
             return self.in_library(backend, args)
         with backend.quietly():
-            if self.rounds and not (self.exact_on_halves and all(_is_exact(x, dtype) for x in args)):
+            is_exact = not backend.is_half(dtype) or all(_is_exact(x, dtype) for x in args)
+            if self.rounds and not (self.exact_on_halves and is_exact):
                 return self._rounded_once(backend, args, dtype)
             result = self.in_library(backend, args)
             # Some of ml_dtypes' functions give float32.
@@ -127,9 +143,4 @@ class Elementwise(MathOperation):
 
     def gradient(self, name: str, grad: Any, values: Mapping[str, Any]) -> Any:
         """A derivative gives the result's shape, which is summed here over the axes that were broadcast."""
-        full, shape = super().gradient(name, grad, values), values["shape"]
-        if full.shape == shape:
-            return full
-        added = full.ndim - len(shape)
-        axes = tuple(d for d in range(full.ndim) if d < added or shape[d - added] == 1)
-        return evaluate(SUM, None, (full, axes, True)).reshape(shape)
+        return summed_to(super().gradient(name, grad, values), values["shape"])

@@ -8,7 +8,7 @@ import numpy as np
 
 from halfcat.backends.base import Backend
 from halfcat.core.shapes import NO_AXIS, checked_axis, first_excess
-from halfcat.core.status import NO_MEMORY, OVERLAP
+from halfcat.core.status import OVERLAP
 from halfcat.core.table import FLOAT16
 from halfcat.dispatch import Arguments, call
 from halfcat.errors import CastError, ShapeError
@@ -54,17 +54,17 @@ def _add_to_few_places(backend: Backend, x: Any, axis: int, index: Any, terms: A
     """The index and values that a torch ``scatter`` needs to add wide terms, with only their places widened.
 
     ``index`` has the rank of ``terms``, and may be broadcast. The terms of equal indices are added up at the
-    position that the first of them has in sorted order.
+    position that the last of them has in sorted order.
     """
     torch, rows = backend.library, index.transpose(axis, -1).contiguous()
     keys, order = rows.sort(stable=True)
-    meeting = torch.searchsorted(keys, rows)
-    is_first = order.gather(-1, meeting) == torch.arange(rows.shape[-1], device=rows.device)
+    meeting = torch.searchsorted(keys, rows, right=True) - 1
+    is_last = order.gather(-1, meeting) == torch.arange(rows.shape[-1], device=rows.device)
     index, meeting = index.expand(terms.shape), meeting.transpose(axis, -1).expand(terms.shape)
     totals = torch.full_like(terms, -0.0).scatter_add(axis, meeting, terms).gather(axis, meeting)
     values = backend.narrow(backend.widen(x.gather(axis, index)) + totals, x.dtype)
-    if values.requires_grad or backend.in_mode():  # a place that is written twice has its gradient once
-        values = values.where(is_first.transpose(axis, -1), values.detach())
+    if values.requires_grad or backend.in_mode():  # of the writes to a place, only the last has a gradient
+        values = values.where(is_last.transpose(axis, -1), values.detach())
     return index, values
 
 
@@ -83,7 +83,6 @@ class Indexing(MathOperation):
             state.SORTED_ROWS: unit("segments", "segment", "accumulate", False, kind),
             state.SORTED_COLUMN: unit("segments", "segment", "accumulate", True, kind),
             state.DENSE_TOTALS: unit("scatter_add", "scatter_add", kind),
-            state.FEW_ENTRIES: unit("scatter_add_few", "owned_add", kind),
         }[variant]
 
     def waits(self, backend: Backend) -> bool:
@@ -199,19 +198,14 @@ class Indexing(MathOperation):
                 args = (x, axis, index, self._rounded(backend, args[3], x, index))
             return self.in_library(backend, args, in_place=in_place)
 
-    def fallback(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
+    def compute_into(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
         x, axis, index = args[:3]
         if backend.has_values(index):
             place = "an input" if self.name == "put" else f"dim {axis}"
             check_range(index, x.shape[axis] if x.ndim else 1, place, wraps=bool(self.flags & WRAPS))
-        updates = (
-            out is x
-            and not self.gathers
-            and status not in (NO_MEMORY, OVERLAP)
-            and not self._has_scalars(args)
-        )
-        if not (updates and type(x) in backend.plain_types and backend.has_values(x)):
-            return super().fallback(backend, out, args, status)
+        updates = out is x and not self.gathers and status != OVERLAP and not self._has_scalars(args)
+        if not (updates and backend.has_values(x)):
+            return super().compute_into(backend, out, args, status)
         # Only the indexed places are touched, as by the libraries' own updates in place.
         inputs = [each for each in args[2:4] if hasattr(each, "ndim")]
         copies = [

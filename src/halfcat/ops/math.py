@@ -3,27 +3,40 @@
 import ctypes
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, reduce
 from typing import Any
 
 import numpy as np
 
 from halfcat import dispatch
-from halfcat.backends import BY_TYPE, backend_for
-from halfcat.backends.base import Backend
-from halfcat.core.status import MODE_ACTIVE, NO_MEMORY, OK, OVERLAP, UNSUPPORTED, UNSUPPORTED_OUT
+from halfcat.backends.base import Backend, is_traced
+from halfcat.core.modes import CAT, EAGER
+from halfcat.core.shapes import Shape
+from halfcat.core.status import (
+    MODE_ACTIVE,
+    NO_MEMORY,
+    OK,
+    OVERLAP,
+    REQUIRES_GRAD,
+    UNSUPPORTED,
+    UNSUPPORTED_OUT,
+)
 from halfcat.core.table import FLOAT16
 from halfcat.dispatch import Arguments, Builtin, Operation, call
 from halfcat.errors import CastError, ShapeError
 from halfcat.jit.unit import Unit
 from halfcat.kernels.math.state import HALF_KINDS, BackendCalls, Kernel, OperationInfo
+from halfcat.ops.copy import Join, empty
 
-#: Elements that a fallback widens at once, on the CPU and elsewhere. Trades calls against memory and cache.
+#: Elements that a fallback widens at once: on the CPU, and elsewhere or under a mode. Trades calls
+#: against memory and cache.
 CPU_SLICE, DEVICE_SLICE = 1 << 17, 1 << 23
 #: The parameters that no gradient flows to.
-NOT_DIFFERENTIABLE = {"dim", "keepdim", "index", "alpha"}
+NOT_DIFFERENTIABLE = {"dim", "keepdim", "k", "index", "alpha", "dtype", "correction"}
+#: A join of one input. A join loads no kernel for a tiny call, but a cast gains at any size.
+CAST = Join(CAT | EAGER)
 
 
 def unit(module: str, name: str, *parameters: Any) -> Unit:
@@ -46,10 +59,9 @@ def _calls_unit(backend: Backend) -> Unit:
 def backend_calls(backend: Backend) -> int:
     from halfcat.jit import loader
 
-    codes, functions = backend.dtype_codes(), loader.link(_calls_unit(backend)).values()
-    calls = BackendCalls(
-        *functions, codes[backend.int64], codes[backend.library.bool], backend.name == "numpy"
-    )
+    codes, functions = backend.codes, loader.link(_calls_unit(backend)).values()
+    dtypes = codes[backend.int64], codes[backend.library.bool], id(codes)
+    calls = BackendCalls(*functions, *dtypes, backend.name == "numpy")
     return ctypes.addressof(loader.keep_forever(calls))
 
 
@@ -134,20 +146,34 @@ class MathOperation(KernelOperation):
         self._functions = {"numpy": numpy or name, "torch": torch or name}
 
     def precheck(self, backend: Backend, args: Arguments) -> int:
-        return precheck_halves(backend, next((x for x in args if hasattr(x, "dtype")), None))
+        return precheck_halves(backend, first_half(backend, args))
+
+    def function(self, backend: Backend) -> Any:
+        function = self._functions[backend.name]
+        return (
+            reduce(getattr, function.split("."), backend.library) if isinstance(function, str) else function
+        )
 
     def in_library(self, backend: Backend, args: Arguments) -> Any:
         """The result of NumPy's or torch's function, with its own rounding."""
-        function = self._functions[backend.name]
-        return (getattr(backend.library, function) if isinstance(function, str) else function)(*args)
+        return self.function(backend)(*args)
 
     @abstractmethod
     def compute(self, backend: Backend, args: Arguments) -> Any:
         """The result of normalized arguments by the library's functions, rounded once."""
 
     def fallback(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
+        """Halves get the operation's own derivatives on this path too, and the kernels if a mode allows."""
         if status == NO_MEMORY:
             raise MemoryError("there is not enough memory for the result or for its working space")
+        result = None
+        if status == MODE_ACTIVE and type(first_half(backend, args)) in backend.plain_types:
+            result = backend.through_mode(self.name, lambda *given: call(self, backend, out, given), args)
+        if result is None and status != REQUIRES_GRAD and backend.needs_gradient(args) and not is_traced():
+            result = self.record(backend, out, args)
+        return self.compute_into(backend, out, args, status) if result is None else result
+
+    def compute_into(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
         retries = status in (UNSUPPORTED_OUT, OVERLAP) and out is not None
         result = call(self, backend, None, args) if retries else self.compute(backend, args)
         return written(backend, out, result, casts=self.casts_out)
@@ -165,24 +191,63 @@ class MathOperation(KernelOperation):
         return None if result is None else written(backend, out, result, casts=self.casts_out)
 
 
-def evaluate(operation: Operation, out: Any, args: Arguments) -> Any:
-    """Call an operation on the backend of its arguments."""
-    return call(operation, BY_TYPE.get(type(args[0])) or backend_for(*args, out), out, args)
+class Composite(MathOperation):
+    """An operation that is made of others. It has derivatives of its own, but no builtin."""
+
+    builtin: Any = None
+
+    def precheck(self, backend: Backend, args: Arguments) -> int:
+        return MODE_ACTIVE if backend.defers_loading() else UNSUPPORTED
+
+    @abstractmethod
+    def compute(self, backend: Backend, args: Arguments, out: Any = None) -> Any:
+        """It may write the result to ``out`` and return that."""
+
+    def compute_into(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
+        return written(backend, out, self.compute(backend, args, out))
+
+
+def first_half(backend: Backend, args: Arguments) -> Any:
+    """The first argument that is an array of halves, or None."""
+    halves = [x for x in args if isinstance(x, backend.array_type) and backend.is_half(x.dtype)]
+    return halves[0] if halves else None
+
+
+def result_array(backend: Backend, out: Any, shape: Shape, dtype: Any, inputs: Sequence[Any]) -> Any:
+    """Where to build a result piece by piece: in ``out`` if that is safe, or else in a new array."""
+    fits = backend.is_eager(out) and out.shape == shape and out.dtype == dtype and backend.is_row_major(out)
+    if fits and not backend.needs_gradient([out]) and not backend.may_overlap(inputs, [out]):
+        return out
+    on_cpu = getattr(inputs[0], "is_cpu", True)
+    return empty(backend, shape, dtype) if on_cpu else inputs[0].new_empty(shape, dtype=dtype)
+
+
+def checked_dtype(backend: Backend, dtype: Any) -> Any:
+    """The library's dtype for a ``dtype=``, which has to be a floating one."""
+    dtype = backend.checked_dtype(dtype)
+    if not backend.is_half(dtype) and dtype not in (backend.library.float32, backend.library.float64):
+        raise CastError(f"dtype is {dtype}, but float16, bfloat16, float32 or float64 is needed")
+    return dtype
 
 
 def needs_of(derivative: Callable[..., Any]) -> tuple[str, ...]:
     return derivative.__code__.co_varnames[: derivative.__code__.co_argcount]
 
 
-def written(backend: Backend, out: Any, result: Any, *, casts: bool = False) -> Any:
-    """``result``, or ``out`` once it holds that. torch resizes an empty one."""
-    if out is None:
-        return result
+def check_out(backend: Backend, out: Any, result: Any, *, casts: bool = False) -> None:
+    """torch resizes an empty ``out``."""
     (shape,), needed = backend.shapes([out], "out"), tuple(result.shape)
     if shape != needed and not (0 in shape and backend.resizes_out):
         raise ShapeError(f"out has shape {shape}, but shape {needed} is needed")
     if not backend.same_dtype(out, result) and not (casts and backend.can_cast(result.dtype, out.dtype)):
         raise CastError(f"out has dtype {out.dtype}, but {result.dtype} is needed")
+
+
+def written(backend: Backend, out: Any, result: Any, *, casts: bool = False) -> Any:
+    """``result``, or ``out`` once it holds that."""
+    if out is None or out is result:
+        return result
+    check_out(backend, out, result, casts=casts)
     backend.update(out, result)
     return out
 
@@ -206,14 +271,10 @@ def slices_to_widen(backend: Backend, arrays: list[Any]) -> tuple[int, list[tupl
     The list is empty if the arrays are small, or must be seen whole by autograd, a trace or a subclass.
     """
     x = arrays[0]
-    if not all(
-        type(each) in backend.plain_types
-        and backend.has_values(each)
-        and not getattr(each, "requires_grad", False)
-        for each in arrays
-    ):
+    if backend.needs_gradient(arrays) or not all(backend.is_eager(each) for each in arrays):
         return 0, []
-    count = math.prod(x.shape) // (CPU_SLICE if getattr(x, "is_cpu", True) else DEVICE_SLICE)
+    calls_are_cheap = getattr(x, "is_cpu", True) and not backend.in_mode()
+    count = math.prod(x.shape) // (CPU_SLICE if calls_are_cheap else DEVICE_SLICE)
     if count < 2:
         return 0, []
     axis = next((d for d, size in enumerate(x.shape) if size >= count), x.shape.index(max(x.shape)))

@@ -169,13 +169,22 @@ class NumPyBackend(Backend):
         return x.astype(dtype)
 
     def widen(self, value: Any) -> Any:
-        return value.astype(np.float64) if hasattr(value, "dtype") and self.is_half(value.dtype) else value
+        is_narrow = hasattr(value, "dtype") and (self.is_half(value.dtype) or value.dtype == np.float32)
+        return value.astype(np.float64) if is_narrow else value
 
     def narrow(self, wide: Any, dtype: Any) -> Any:
         if "numpy.ma" in _modules and wide is np.ma.masked:
             return wide
         # ml_dtypes may cast by way of float32.
-        return (wide if dtype == np.float16 else ready_to_round(np, wide, wide)).astype(dtype)
+        return (ready_to_round(np, wide, wide) if dtype.name == "bfloat16" else wide).astype(dtype)
+
+    def top_indices(self, x: Any, k: int, largest: bool) -> Any:
+        if largest:
+            return np.argpartition(x, -k)[..., -k:]
+        return np.argpartition(x, k - 1)[..., :k]
+
+    def take_along(self, x: Any, index: Any, axis: int) -> Any:
+        return np.take_along_axis(x, index, axis)
 
     def quietly(self) -> AbstractContextManager[Any]:
         return np.errstate(all="ignore")

@@ -1,6 +1,7 @@
 """torch's dtypes and rules, and the work that torch does itself."""
 
 import math
+from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -16,6 +17,7 @@ from halfcat.core.shapes import Shape
 from halfcat.core.status import INPUT_BYTES, MODE_ACTIVE, OK, ON_DEVICE, TINY, UNSUPPORTED
 from halfcat.core.table import encode_dtype
 from halfcat.kernels.cuda.regimes import DEFAULT_CUTS, DEFAULT_JOINS
+from halfcat.kernels.math.state import DROPPED_BITS
 from halfcat.runtime import control
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -25,6 +27,13 @@ _DTYPES = (
     *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz"),
 )
 _settings, _probed_offsets = settings.current, cache(internals.probe)
+# Older releases of torch do not say whether oneDNN has instructions for products of bfloat16.
+_capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
+_HAS_BFLOAT16_DOT = torch.backends.mkldnn.is_available() and bool(_capabilities.get("avx512_bf16"))
+
+
+def in_forward_ad() -> bool:
+    return internals.MODE_TESTS_FAILURE is not None or internals.forward_ad._current_level >= 0
 
 
 def _is_plain(tensor: Any) -> bool:
@@ -81,7 +90,25 @@ class TorchBackend(Backend):
         return self.in_mode() and not internals.MODE_TESTS_FAILURE  # which the probe has to report
 
     def has_values(self, x: Any) -> bool:
-        return not (is_traced() or internals.hides_values()) and type(x) in self.plain_types and not x.is_meta
+        return self.is_eager(x) and not internals.hides_values()
+
+    def is_eager(self, x: Any) -> bool:
+        if not super().is_eager(x) or x.is_meta or torch.jit.is_tracing():
+            return False
+        try:
+            x.untyped_storage().data_ptr()
+        except RuntimeError:  # it is sparse, or is a wrapper such as a batched gradient
+            return False
+        return True
+
+    def needs_gradient(self, values: Arrays) -> bool:
+        return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
+
+    def through_mode(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        if is_traced() or internals.hides_values() or not internals.MODE_TESTS[0]():
+            return None
+        function.__name__ = function.__qualname__ = name
+        return torch.overrides.handle_torch_function(function, (), *args)
 
     def tries_device(self) -> bool:
         return not _settings.delegate or bool(DEFAULT_JOINS or DEFAULT_CUTS)
@@ -254,18 +281,43 @@ class TorchBackend(Backend):
     def astype(self, x: Any, dtype: Any) -> Any:
         return x.to(self.checked_dtype(dtype), copy=True)
 
+    def wide_dtype(self, x: Any) -> Any:
+        return torch.float32 if x.is_mps else torch.float64
+
     def widen(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor) or not value.is_floating_point():
             return value
-        return value.to(torch.float32 if value.is_mps else torch.float64)
+        # On the CPU, only the casts to and from float32 are vectorized.
+        return (value.float() if value.is_cpu and value.dtype in HALVES else value).to(self.wide_dtype(value))
 
     def narrow(self, wide: Any, dtype: Any) -> Any:
         """It is differentiable. torch's own cast would round to float32 first."""
-        if wide.dtype == torch.float64:
-            wide = ready_to_round(
-                torch, wide, wide.detach() if wide.requires_grad or self.in_mode() else wide
-            )
-        return wide.to(dtype)
+        if wide.dtype != torch.float64 or dtype not in HALVES:
+            return wide.to(dtype)
+        if wide.requires_grad or not self.is_eager(wide) or in_forward_ad():
+            plain = wide.detach() if wide.requires_grad or self.in_mode() else wide
+            return ready_to_round(torch, wide, plain).to(dtype)
+        bits = wide.view(torch.int64)
+        odd = (bits & DROPPED_BITS).add_(DROPPED_BITS).bitwise_or_(bits).bitwise_and_(~DROPPED_BITS)
+        return odd.view(torch.float64).float().to(dtype)
+
+    def matmul(self, a: Any, b: Any, out: Any = None) -> Any:
+        device = a.device.type
+        if a.is_meta or not torch.is_autocast_enabled(device):
+            return torch.matmul(a, b, out=out)
+        with torch.autocast(device, enabled=False):
+            return torch.matmul(a, b, out=out)
+
+    def multiplies_halves(self, x: Any) -> bool:
+        return not x.is_cpu or (
+            x.dtype == torch.bfloat16 and _HAS_BFLOAT16_DOT and bool(torch.backends.mkldnn.enabled)
+        )
+
+    def top_indices(self, x: Any, k: int, largest: bool) -> Any:
+        return x.topk(k, largest=largest, sorted=False).indices
+
+    def take_along(self, x: Any, index: Any, axis: int) -> Any:
+        return x.gather(axis, index)
 
 
 TORCH = TorchBackend()

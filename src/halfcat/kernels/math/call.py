@@ -169,7 +169,16 @@ def read_axis(value: int, rank: int) -> int:
 
 @compiled
 def step_of(view: View, d: int) -> int:
+    """The stride in bytes, or 0 on an axis of size 1, which then broadcasts."""
     return view.strides[d] * view.unit if view.sizes[d] != 1 else 0
+
+
+@compiled
+def is_too_large(view: View) -> bool:
+    elements = 1.0
+    for d in range(view.rank):
+        elements *= view.sizes[d]
+    return elements > MAX_ELEMENTS
 
 
 @compiled
@@ -222,7 +231,7 @@ def make_target(job: Call, dtype_code: int, rank: int, sizes: Any, order: Any) -
 
 
 @compiled
-def reach(view: View) -> tuple[int, int]:
+def address_range(view: View) -> tuple[int, int]:
     low, high = view.address, view.address + (view.dtype_code & WIDTH_MASK)
     for d in range(view.rank):
         distance = (view.sizes[d] - 1) * step_of(view, d)
@@ -235,7 +244,7 @@ def meets_out(job: Call, view: View) -> bool:
     """Whether the range of an input's addresses meets that of ``out``."""
     if job.out == 0:
         return False
-    (low, high), (out_low, out_high) = reach(view), reach(job.views[TARGET])
+    (low, high), (out_low, out_high) = address_range(view), address_range(job.views[TARGET])
     return low < out_high and out_low < high
 
 
@@ -255,6 +264,8 @@ def is_out(job: Call, view: View) -> bool:
 def open_iterator(iterator: TensorIterator, rank: int, sizes: Any) -> None:
     iterator.rank, iterator.staged, iterator.flat, iterator.width = 0, 0, 0, 2
     iterator.origin.stream = 0
+    for slot in range(OPERANDS):
+        iterator.widths[slot] = 2
     for k in range(rank):
         append(iterator, sizes[rank - 1 - k])
 
@@ -263,6 +274,7 @@ def open_iterator(iterator: TensorIterator, rank: int, sizes: Any) -> None:
 def bind(iterator: TensorIterator, slot: int, view: View) -> None:
     """Make a view an operand of an iterator that is not yet simplified, broadcasting it."""
     iterator.origin.operands[slot].at, iterator.origin.operands[slot].jump = view.address, 0
+    iterator.widths[slot] = imax(view.dtype_code & WIDTH_MASK, 2)
     for k in range(view.rank):
         iterator.axes[k].steps[slot] = step_of(view, view.rank - 1 - k)
 

@@ -1,7 +1,8 @@
 """Compiled: float32 estimates of arithmetic with a float64 number.
 
-An estimate that is not near a tie rounds to the same half as the float64 result, at a third of the cost.
-Some numbers need no test for ties at all, and have a *shortcut*.
+A tie is a value halfway between two halves. An estimate that is not near one rounds to the same half as the
+float64 result, at half the cost. A number has a *shortcut* if its estimates all round rightly, so that the
+kernel need not test them.
 """
 
 from llvmlite import ir
@@ -54,7 +55,7 @@ def near_tie(builder: ir.IRBuilder, values: ir.Value, kind: int) -> ir.Value:
     tie, halves = 1 << (12 if kind == FLOAT16 else 15), integers(2, 2 * LANES)
 
     def within(lanes: ir.Value, subnormals: int) -> ir.Value:
-        """Tests both halves of each float32 at once: the low for a tie, the high for a small size."""
+        """One 16-bit test of each float32: its low word for a tie, its high word for a subnormal half."""
         start, mask, length = (
             builder.bitcast(splat(integers(4, LANES), high << 16 | low), halves)
             for low, high in ((tie - ULPS, 1), (2 * tie - 1, SIGN - 1), (2 * ULPS, subnormals))
@@ -95,8 +96,8 @@ def has_tiny(builder: ir.IRBuilder, raw: ir.Value) -> ir.Value:
 
 
 @primitive
-def _ties_are_true(builder: ir.IRBuilder, bits: ir.Value, digits: ir.Value) -> ir.Value:
-    """Tries every significand: does each ``product`` that could be a tie equal the float64 one?"""
+def _ties_are_exact(builder: ir.IRBuilder, bits: ir.Value, digits: ir.Value) -> ir.Value:
+    """Whether, for every significand, a ``product`` with as few digits as a tie is exact."""
     factor, count, words = number(builder, bits), builder.shl(WORD(1), digits), integers(4, LANES)
     low_bits = builder.trunc(builder.lshr(WORD((1 << 22) - 1), digits), words.element)
     false = Variable(builder, splat(ir.VectorType(ir.IntType(1), LANES), 0))
@@ -121,4 +122,4 @@ def has_shortcut(flags: int, bits: int, kind: int) -> bool:
         return False
     if flags & SCALED:
         return bits << 12 == 0
-    return flags & PRODUCT != 0 and _ties_are_true(bits, 10 if kind == FLOAT16 else 7) != 0
+    return flags & PRODUCT != 0 and _ties_are_exact(bits, 10 if kind == FLOAT16 else 7) != 0

@@ -2,7 +2,7 @@
 
 Halves are combined in float32, which has over twice their digits, so rounding its result again is the
 same as rounding once. A number that the half type cannot hold takes the formula to float64, though
-mostly only where a float32 estimate lies near a tie.
+mostly only where a float32 estimate lies near a tie. One input of arithmetic may be a wider array.
 """
 
 from functools import partial, reduce
@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from halfcat.core.table import FLOAT16
+from halfcat.core.table import FLOAT16, FLOAT32
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
 from halfcat.kernels.math import estimates, state
@@ -36,6 +36,8 @@ from halfcat.kernels.simd.vectors import (
     CACHE_LINE,
     LANES,
     Variable,
+    doubles,
+    floats,
     integers,
     lanewise,
     load,
@@ -45,7 +47,7 @@ from halfcat.kernels.simd.vectors import (
 
 
 def _rest(builder: ir.IRBuilder, size: ir.Value, divisor: ir.Value) -> ir.Value:
-    """The exact remainder of two magnitudes, if the type can count their quotient."""
+    """The exact remainder of two magnitudes, if the float type holds their quotient as an integer."""
     times = lanewise(builder, "trunc", builder.fdiv(size, divisor))
     rest = lanewise(builder, "fma", builder.fneg(times), divisor, size)
     # The quotient may have been rounded up to a whole number, which takes the divisor once too often.
@@ -126,20 +128,35 @@ SELECTIONS: dict[str, Any] = {
 }
 
 
-def _vectors_of(builder: ir.IRBuilder, row: ir.Value, step: ir.Value) -> ir.Value:
+def _vectors_of(builder: ir.IRBuilder, row: ir.Value, step: ir.Value, element: ir.Type) -> ir.Value:
     """Where to load a row's vectors from: itself, or a vector of its one value if its step is 0."""
-    copies = cgutils.alloca_once(builder, integers(2, LANES))
-    builder.store(repeated(builder, load(builder, row, HALF)), copies)
+    copies = cgutils.alloca_once(builder, ir.VectorType(element, LANES))
+    builder.store(repeated(builder, load(builder, row, element)), copies)
     return builder.select(builder.icmp_signed("==", step, WORD(0)), builder.ptrtoint(copies, WORD), row)
 
 
 def formula_unit(formula: str, arity: int, scaled: bool, variant: int, kind: int) -> list[Any]:
-    """A kernel for blocks whose target rows are contiguous and whose inputs have a column step of 2 or 0.
+    """A kernel for blocks whose rows are contiguous, or in an input may have a column step of 0.
 
     The input that ``variant`` names as a float64 number is the block's ``scalar``. A ``scaled`` formula gets
     the block's ``alpha`` after its ``arity`` inputs.
     """
-    shortcut, wide_input = divmod(variant, state.SHORTCUT)
+    wide_input, form = variant % 3, variant - variant % 3
+    shortcut, is_mixed, elements = form == state.SHORTCUT, form > state.SHORTCUT, [HALF] * arity
+    if is_mixed:
+        elements[wide_input - 1] = DOUBLE if form == state.FLOAT64_TO_HALF else ir.IntType(32)
+
+    def mixed(builder: ir.IRBuilder, raws: list[ir.Value], alpha: ir.Value) -> ir.Value:
+        values = [
+            widen(builder, raw, kind if element == HALF else FLOAT32) if element != DOUBLE else raw
+            for raw, element in zip(raws, elements, strict=True)
+        ]
+        if scaled or DOUBLE in elements:
+            values = [builder.fpext(value, doubles(LANES)) for value in values]
+        result = ARITHMETIC[formula](builder, *values, *[alpha] * scaled)
+        if form != state.FLOAT32_TO_FLOAT32:
+            return rounded(builder, result, kind)
+        return builder.bitcast(builder.fptrunc(result, floats(LANES)), integers(4, LANES))
 
     def evaluate(builder: ir.IRBuilder, raws: list[ir.Value], scalar: ir.Value, alpha: ir.Value) -> ir.Value:
         def computed() -> ir.Value:
@@ -148,6 +165,8 @@ def formula_unit(formula: str, arity: int, scaled: bool, variant: int, kind: int
                 values[wide_input - 1] = scalar
             return rounded(builder, ARITHMETIC[formula](builder, *values, *[alpha] * scaled), kind)
 
+        if is_mixed:
+            return mixed(builder, raws, alpha)
         if formula in SELECTIONS:
             return SELECTIONS[formula](builder, kind, *raws)
         if scaled and shortcut:
@@ -173,12 +192,12 @@ def formula_unit(formula: str, arity: int, scaled: bool, variant: int, kind: int
     def along_row(builder: ir.IRBuilder, target: Any, count: Any, stream: Any, *operands: Any) -> None:
         scalar, alpha, *inputs = operands  # the three inputs' addresses, and then their steps
         steps, numbers = inputs[3 : 3 + arity], (number(builder, scalar), number(builder, alpha))
-        rows = [_vectors_of(builder, row, step) for row, step in zip(inputs, steps, strict=False)]
+        rows = [_vectors_of(builder, inputs[i], steps[i], elements[i]) for i in range(arity)]
 
         def fetch(span: Span, i: int) -> ir.Value:
             address = builder.add(rows[i], builder.mul(span.start, steps[i]))
             read_ahead(builder, address)
-            return span.load_at(address)
+            return span.load_at(address, elements[i])
 
         def put(span: Span, value: ir.Value) -> None:
             if formula in _RELATIONS:
@@ -186,15 +205,17 @@ def formula_unit(formula: str, arity: int, scaled: bool, variant: int, kind: int
             else:
                 stream_if(span, builder.trunc(stream, ir.IntType(1)), target, value)
 
-        # Where only the first input moves, a loop of its own prepares the others just once.
+        # If all inputs but the first are constant along the row, their conversion leaves the loop.
         alone = builder.icmp_signed("==", reduce(builder.or_, steps[1:], WORD(0)), WORD(0))
         with builder.if_else(alone) as (constants, moving):
             with constants:
-                others = [load(builder, row, integers(2, LANES)) for row in rows[1:]]
+                others = [load(builder, rows[i], ir.VectorType(elements[i], LANES)) for i in range(1, arity)]
                 for span in whole_spans(builder, count):
                     put(span, evaluate(builder, [fetch(span, 0), *others], *numbers))
             with moving:
-                for span in whole_spans(builder, count) if arity > 1 and wide_input != 2 else ():
+                for span in (
+                    whole_spans(builder, count) if arity > 1 and (is_mixed or wide_input != 2) else ()
+                ):
                     put(span, evaluate(builder, [fetch(span, i) for i in range(arity)], *numbers))
         for span in ragged_end(builder, count):
             span.store(target, evaluate(builder, [fetch(span, i) for i in range(arity)], *numbers))

@@ -1,7 +1,8 @@
 """Compiled: the builtin for indexing, whose arguments are ``(x, dim, index[, source[, alpha]])``.
 
-The iterator has an element for each one that moves. The indexed operand stands still on ``dim``, and jumps by
-the index instead. An operation on slices is one on elements whose index is broadcast.
+The iterator runs over the elements that are gathered or scattered. On ``dim``, the indexed operand has step
+0, and its stride there is the ``jump`` that multiplies the index. An operation on slices is one on elements
+whose index is broadcast.
 """
 
 from typing import Any
@@ -49,13 +50,11 @@ from halfcat.kernels.math.iterator import (
 )
 from halfcat.kernels.math.pointwise import run_formula
 from halfcat.kernels.math.scatter_add import SWEEP
-from halfcat.kernels.math.scatter_add_few import MOST_PLACES
 from halfcat.kernels.math.segments import ONE, sum_segments
 from halfcat.kernels.math.state import (
     ACCUMULATES,
     COPY_INPUT,
     DENSE_TOTALS,
-    FEW_ENTRIES,
     GATHERS,
     MOVE,
     ON_SLICES,
@@ -70,7 +69,7 @@ from halfcat.kernels.simd.vectors import LANES
 BASE = 3
 #: What following an index for one element costs, in additions.
 PICK_COST = 16
-#: Columns in a block whose columns are far apart. Trades calls against the first cache.
+#: Columns in a block whose columns are far apart. Trades calls against room in L1.
 STRIDED_COLS = 256
 #: Float64 sums that a block of a scatter aims for, along rows and across them, to stay in cache.
 BLOCK_SUMS, STRIP_SUMS = 1024, 64 * 1024
@@ -94,7 +93,7 @@ def fills_slices(job: Call) -> bool:
 
 @compiled
 def moved_shape(job: Call, axis: int, sizes: Any) -> bool:
-    """Find the shape of what moves, and say whether the arguments fit it."""
+    """Set ``sizes`` to the shape that is gathered or scattered. False if the arguments do not fit it."""
     x, index, source, elements = job.views[BASE], job.views[INDEX], job.views[SOURCE], 1.0
     slices = job.flags & ON_SLICES
     if index.rank != (1 if slices else x.rank):
@@ -139,17 +138,11 @@ def tile_freely(iterator: TensorIterator) -> int:
     whole_rows = across.steps[INDEX] == 0 and across.steps[SOURCE] & ~2 == 0 and across.size > 1
     elements = cols = TASK_ELEMENTS if whole_rows else TASK_ELEMENTS // PICK_COST
     if across.size < SHORT and not whole_rows and down.size > across.size:
-        swap(iterator, 0, 1)  # the long loop goes inside, in stretches that stay in cache from row to row
+        swap(iterator, 0, 1)  # the long axis becomes the inner loop, tiled to stay in cache
         cols = STRIDED_COLS
     tile(iterator, cols, elements)
     iterator.batch = imax(udiv(elements, across.tile * down.tile), 1)
     return 1 + udiv(4 * PICK_COST, across.size) if whole_rows else PICK_COST
-
-
-@compiled
-def has_few_entries(iterator: TensorIterator) -> bool:
-    """Whether the reduced axis, the second, is long, and yet names only a small share of the places."""
-    return SHORT <= iterator.axes[1].size < imin(1 << 32, udiv(iterator.origin.extent, SWEEP))
 
 
 @compiled
@@ -159,8 +152,6 @@ def reduces_inside(iterator: TensorIterator) -> bool:
     by_index = kept.steps[INDEX] != 0 and reduced.steps[INDEX] != 0
     outer = abs(kept.steps[INDEX]) if by_index else abs(kept.steps[TARGET])
     inner = abs(reduced.steps[INDEX]) if by_index else abs(iterator.origin.operands[TARGET].jump)
-    if kept.size < SHORT and has_few_entries(iterator):
-        return True
     return kept.size == 1 or (inner < outer and reduced.size >= imin(kept.size, SHORT))
 
 
@@ -169,7 +160,7 @@ def tile_in_order(iterator: TensorIterator, adds: int) -> None:
     """Tile the first two axes, kept and reduced, so that one block holds all the writes to a place."""
     kept, reduced = iterator.axes[0], iterator.axes[1]
     is_inner, length = reduces_inside(iterator), iterator.origin.extent if adds else reduced.size
-    # Strips across rows are as wide as leaves a few to share out, and sums that fit the second cache.
+    # A strip of columns is narrow enough that there are STRIPS of them, and that its sums fit in L2.
     cached = udiv(STRIP_SUMS if adds else 4 * STRIP_SUMS, imin(iterator.origin.extent, length)) & -LANES
     strip = imin(ceil_div(kept.size, STRIPS * LANES) * LANES, cached)
     if abs(kept.steps[TARGET]) > 2:
@@ -189,13 +180,13 @@ def suits_sorting(iterator: TensorIterator) -> bool:
         if k != 1 and iterator.axes[k].steps[INDEX]:
             return False
     if kept.size == 1:
-        return iterator.origin.extent > imax(TASK_ELEMENTS, MOST_PLACES * reduced.size)
+        return iterator.origin.extent > imax(TASK_ELEMENTS, SWEEP * reduced.size)
     return kept.steps[TARGET] == 2 and kept.steps[SOURCE] == 2
 
 
 @compiled
 def start_from_input(job: Call, iterator: TensorIterator, copy: int, check: int) -> int:
-    """Before a scatter: check the index if ``out`` is at stake, and copy the input to the target."""
+    """Before a scatter, copy the input to the target. ``out`` must survive a bad index, so check first."""
     x, base = job.views[BASE], new_iterator()
     status = run(iterator, check, 1) if job.out and check else OK
     if status != OK or job.flags & GATHERS or is_out(job, x):
@@ -214,12 +205,8 @@ def add_indexed(job: Call, iterator: TensorIterator, copy: int, check: int) -> i
     given.address, given.count = iterator.origin.operands[INDEX].at, reduced.size
     given.entry_step = reduced.steps[INDEX]
     sorts = suits_sorting(iterator) and pack(groups)
-    owned = has_few_entries(iterator) and reduces_inside(iterator)
-    status = (
-        need(job, SORTED_COLUMN if iterator.axes[0].size == 1 else SORTED_ROWS)
-        if sorts
-        else need(job, FEW_ENTRIES if owned else DENSE_TOTALS)
-    )
+    sorted_variant = SORTED_COLUMN if iterator.axes[0].size == 1 else SORTED_ROWS
+    status = need(job, sorted_variant if sorts else DENSE_TOTALS)
     if status != OK:
         return status
     if sorts:
@@ -233,7 +220,7 @@ def add_indexed(job: Call, iterator: TensorIterator, copy: int, check: int) -> i
     tile_in_order(iterator, 1)
     status = start_from_input(job, iterator, copy, check)
     status = status if status else run(iterator, job.kernel.main, 2 * PICK_COST)
-    if status & NO_MEMORY == NO_MEMORY and job.out:  # too late to try again
+    if status & NO_MEMORY == NO_MEMORY and job.out:  # `out` is partly written, so no retry
         no_memory()
         return FAILED
     return status
@@ -265,7 +252,7 @@ def indexed(job: Call, args: Any, count: int) -> int:
 
     move, check, cost = job.kernel.main, job.kernel.second, PICK_COST
     lay_out(job, iterator, axis, sizes)
-    # Threads that fill single elements would take cache lines from each other.
+    # A fill of narrow slices is tiled as a scatter is, or threads would share cache lines.
     if gathers or (
         fills_slices(job) and iterator.rank > 1 and abs(iterator.origin.operands[TARGET].jump) > 2 * SHORT
     ):

@@ -17,14 +17,15 @@ from halfcat.kernels.cpu.state import RUNS, TRANSPOSE
 from halfcat.runtime.state import POOLED_BYTES, Atomic
 
 TARGET, OPERANDS = 0, 4
-#: DtypeTable in a task. Trades the cost of starting one against sharing out evenly.
+#: Elements in a task. Trades the cost of starting one against sharing out evenly.
 TASK_ELEMENTS = 64 * 1024
-#: DtypeTable in a block whose operands are staged, which bounds the stack space that staging takes.
+#: Halves in a block whose operands are staged, which bounds the stack space that staging takes.
 STAGED_ELEMENTS = 8 * 1024
-#: Work, counted in elements added, that repays one more thread. Less than this also keeps the GIL.
+#: Work, counted in additions, that is worth one more thread. Less than this also keeps the GIL.
 THREAD_WORK = 96 * 1024
-#: An axis shorter than this makes too little of a block to repay the call of a kernel.
+#: An axis shorter than this is a poor inner loop: the kernel's call would cost more than its work.
 SHORT = 8
+#: Selects axes: all, those on which the target moves, or those on which it does not.
 EVERY, KEPT, REDUCED = range(3)
 
 
@@ -56,6 +57,7 @@ class TensorIterator(Structure):
         ("movers", c_int64 * OPERANDS),  # the kernels that make those copies
         *words("flat"),  # nonzero if, once staged, the rows of every operand follow one another
         *words("width"),  # of the target's elements
+        ("widths", c_int64 * OPERANDS),  # of the inputs' elements
         *words("cells", "batch"),  # blocks in all, and in a task
         ("status", Atomic),
         ("origin", LoopBlock),
@@ -83,7 +85,7 @@ def free_scratch(address: int, nbytes: int) -> int:
 
 @compiled
 def run_parallel(function: int, context: int, tasks: int, work: int) -> int:
-    """Call ``function(context, task)`` for each task, on as many threads as ``work`` repays."""
+    """Call ``function(context, task)`` for each task, on as many threads as ``work`` is worth."""
     if work >= THREAD_WORK:
         return FAILED if run_tasks(function, context, tasks, udiv(work, THREAD_WORK)) else OK
     for task in range(tasks):
@@ -93,7 +95,7 @@ def run_parallel(function: int, context: int, tasks: int, work: int) -> int:
 
 @compiled
 def append(iterator: TensorIterator, size: int) -> int:
-    """Add an outermost axis on which nothing moves yet, and return its number."""
+    """Add an outermost axis with all steps 0, and return its number."""
     axis = iterator.axes[iterator.rank]
     axis.size, axis.tile = size, 1
     for slot in range(OPERANDS):
@@ -111,7 +113,7 @@ def swap(iterator: TensorIterator, j: int, k: int) -> None:
 
 @compiled
 def simplify(iterator: TensorIterator, lead: int) -> None:
-    """Drop the axes of size 1, put the rest in one operand's memory order, and merge those that chain."""
+    """Drop the axes of size 1, put the rest in one operand's memory order, and coalesce the contiguous."""
     axes, kept, iterator.elements = iterator.axes, 0, 1
     for k in range(iterator.rank):
         iterator.elements *= axes[k].size
@@ -202,18 +204,18 @@ def choose_movers(iterator: TensorIterator) -> int:
     across, down = iterator.axes[0], iterator.axes[1]
     for slot in range(1, OPERANDS):
         if iterator.staged >> slot & 1:
-            row, col = down.steps[slot], across.steps[slot]
-            key = move_key(TRANSPOSE, 2, down.tile, across.tile, 2 * across.tile, 2, row, col)
+            row, col, width = down.steps[slot], across.steps[slot], iterator.widths[slot]
+            key = move_key(TRANSPOSE, width, down.tile, across.tile, width * across.tile, width, row, col)
             iterator.movers[slot] = kernel_at(key)
             if iterator.movers[slot] < 0:
-                if not use_generic_kernel(2 * iterator.elements):
+                if not use_generic_kernel(width * iterator.elements):
                     return key
                 iterator.movers[slot] = kernel_at(RUNS)
     return OK
 
 
 @compiled
-def outlined(move: copies.CopyBlock, rows: int, cols: int, width: int) -> copies.CopyBlock:
+def sized_copy(move: copies.CopyBlock, rows: int, cols: int, width: int) -> copies.CopyBlock:
     move.rows, move.cols, move.width, move.stream, move.distant = rows, cols, width, 0, 0
     return move
 
@@ -221,31 +223,38 @@ def outlined(move: copies.CopyBlock, rows: int, cols: int, width: int) -> copies
 @compiled
 def stage(iterator: TensorIterator, block: LoopBlock, room: int) -> None:
     """Replace the staged inputs of a block by contiguous copies in ``room``."""
-    move = outlined(new_copy(), block.rows, block.cols, 2)
     for slot in range(1, OPERANDS):
         if iterator.staged >> slot & 1:
-            operand, copy = block.operands[slot], room + slot * STAGE_BYTES
+            operand, copy, width = block.operands[slot], room + slot * STAGE_BYTES, iterator.widths[slot]
+            move = sized_copy(new_copy(), block.rows, block.cols, width)
             move.source, move.source_row, move.source_col = operand.at, operand.row, operand.col
-            move.target, move.target_row, move.target_col = copy, 2 * block.cols, 2
+            move.target, move.target_row, move.target_col = copy, width * block.cols, width
             call(iterator.movers[slot], move)
-            operand.at, operand.row, operand.col = copy, 2 * block.cols, 2
+            operand.at, operand.row, operand.col = copy, width * block.cols, width
 
 
 @compiled
 def unstage(source: int, rows: int, cols: int, width: int, target: int, row: int, col: int) -> None:
     """Copy contiguous results to their places."""
-    move = outlined(new_copy(), rows, cols, width)
+    move = sized_copy(new_copy(), rows, cols, width)
     move.source, move.source_row, move.source_col = source, width * cols, width
     move.target, move.target_row, move.target_col = target, row, col
     call(the_kernels().addresses[0], move)
 
 
 @compiled
-def copy_strided(target: int, source: int, count: int, target_step: int, source_step: int) -> None:
-    move = outlined(new_copy(), 1, count, 2)
+def copy_elements(
+    target: int, source: int, count: int, target_step: int, source_step: int, width: int
+) -> None:
+    move = sized_copy(new_copy(), 1, count, width)
     move.source, move.source_row, move.source_col = source, 0, source_step
     move.target, move.target_row, move.target_col = target, 0, target_step
     call(the_kernels().addresses[0], move)
+
+
+@compiled
+def copy_strided(target: int, source: int, count: int, target_step: int, source_step: int) -> None:
+    copy_elements(target, source, count, target_step, source_step, 2)
 
 
 @compiled

@@ -20,7 +20,7 @@ from halfcat.kernels.math.iterator import TARGET, allocate_scratch, free_scratch
 from halfcat.kernels.simd.lanes import DOUBLE, SIGN, Span, spans
 from halfcat.kernels.simd.vectors import Variable, integers, lanewise, load, offset, repeated, splat, store
 
-#: DtypeTable in a task, whose positions have to fit on the stack.
+#: Elements in a task, whose positions have to fit on the stack.
 CHUNK = 16 * 1024
 #: The lanes of positions that are packed together at once.
 PACKED = 16

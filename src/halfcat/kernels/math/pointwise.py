@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from halfcat.core.build import broadcasts, new_axes
+from halfcat.core.build import broadcasts, kind_of, new_axes
+from halfcat.core.modes import CUT
 from halfcat.core.status import OK, OVERLAP, SHAPE_MISMATCH, UNSUPPORTED_DTYPE
-from halfcat.core.table import WIDTH_MASK
+from halfcat.core.table import FLOAT32, FLOAT64, WIDTH_MASK
 from halfcat.jit.compiler import compiled
-from halfcat.jit.system import imax, imin, none
+from halfcat.jit.system import call, imax, imin, none, udiv
 from halfcat.kernels.cpu.schedule import STREAM_BYTES
 from halfcat.kernels.math.call import (
     NUMBER,
@@ -28,7 +29,7 @@ from halfcat.kernels.math.iterator import (
     EVERY,
     OPERANDS,
     SHORT,
-    STAGED_ELEMENTS,
+    STAGE_BYTES,
     TARGET,
     TASK_ELEMENTS,
     TensorIterator,
@@ -40,7 +41,18 @@ from halfcat.kernels.math.iterator import (
     swap,
     tile,
 )
-from halfcat.kernels.math.state import BOOLEAN, BOUNDS, EXACT_NUMBERS, SCALED, SHORTCUT, SLOW
+from halfcat.kernels.math.state import (
+    BOOLEAN,
+    BOUNDS,
+    EXACT_NUMBERS,
+    FLOAT32_TO_FLOAT32,
+    FLOAT32_TO_HALF,
+    FLOAT64_TO_HALF,
+    HALF_RESULT,
+    SCALED,
+    SHORTCUT,
+    SLOW,
+)
 
 #: Columns in a block with a transposed input. Both sides then use whole cache lines.
 CROSSED_COLS = 128
@@ -48,7 +60,7 @@ CROSSED_COLS = 128
 NARROW = 16
 #: How many additions an element costs when it is staged, divided or widened to float64.
 SLOW_COST = 4
-#: DtypeTable that repay the search for a shortcut, and its kernel.
+#: Fewer elements than this are not worth the test for a shortcut.
 SHORTCUT_ELEMENTS = 4096
 
 
@@ -58,16 +70,18 @@ def run_formula(iterator: TensorIterator, kernel: int, cost: int) -> int:
     simplify(iterator, TARGET)
     bring(iterator, 0, EVERY, 1)
     bring(iterator, 1, EVERY, SHORT)
-    across, down, cols = iterator.axes[0], iterator.axes[1], STAGED_ELEMENTS
+    across, down, widths = iterator.axes[0], iterator.axes[1], iterator.widths
+    cols = staged_elements = udiv(STAGE_BYTES, imax(widths[1], widths[2]))
     iterator.staged = across.steps[TARGET] != iterator.width
     iterator.flat = (
         across.size < NARROW and not iterator.staged and down.steps[TARGET] == across.size * iterator.width
     )
     for slot in range(1, OPERANDS):
+        is_readable = across.steps[slot] == widths[slot] or across.steps[slot] == 0
         if iterator.flat:
-            chains = down.steps[slot] == across.size * across.steps[slot] and across.steps[slot] & ~2 == 0
-            iterator.staged |= (not chains) << slot
-        elif across.steps[slot] != 2 and across.steps[slot] != 0:
+            is_flat = is_readable and down.steps[slot] == across.size * across.steps[slot]
+            iterator.staged |= (not is_flat) << slot
+        elif not is_readable:
             iterator.staged |= 1 << slot
             for k in range(1, iterator.rank):
                 if 0 < abs(iterator.axes[k].steps[slot]) < abs(across.steps[slot]):
@@ -79,14 +93,14 @@ def run_formula(iterator: TensorIterator, kernel: int, cost: int) -> int:
         iterator.origin.stream = 4 * iterator.elements >= STREAM_BYTES and not in_place  # counting one input
         tile(iterator, TASK_ELEMENTS, TASK_ELEMENTS)
         return run(iterator, kernel, cost)
-    tile(iterator, cols, STAGED_ELEMENTS)
+    tile(iterator, cols, staged_elements)
     missing = choose_movers(iterator)
     return missing if missing else run(iterator, kernel, SLOW_COST)
 
 
 @compiled
 def arrange(iterator: TensorIterator, order: Any) -> None:
-    """The result's axes, innermost first: of any two, the first input that moves on both decides."""
+    """The result's axes, innermost first: of any two, the first input with a stride on both decides."""
     last = iterator.rank - 1
     for k in range(iterator.rank):
         place = k
@@ -109,18 +123,45 @@ def arrange(iterator: TensorIterator, order: Any) -> None:
 
 
 @compiled
+def is_wide_array(job: Call, slot: int) -> bool:
+    """Whether an input that is not a half may be the one wide operand of arithmetic."""
+    kind, wanted = kind_of(job.views[slot].dtype_code), FLOAT64 if job.flags & HALF_RESULT else FLOAT32
+    return job.flags & EXACT_NUMBERS != 0 and slot <= 2 and kind == wanted
+
+
+@compiled
 def read_inputs(job: Call, args: Any, count: int) -> int:
-    numbers = 0
+    """At least one input is a half array. The others are of its dtype, are numbers, or are wide arrays."""
+    numbers = wide = 0
     for i in range(count):
         numbers |= (is_number(args[i]) or (job.flags & BOUNDS != 0 and i > 0 and args[i] == none())) << i
+        job.views[i + 1].dtype_code = NUMBER
         status = OK if numbers >> i & 1 else read_halves(job, job.views[i + 1], args[i])
-        if status != OK:
+        if status == UNSUPPORTED_DTYPE and is_wide_array(job, i + 1):
+            wide = i + 1
+        elif status != OK:
             return status
-    for i in range(count if job.dtype_code else 0):
+    if job.dtype_code == 0:
+        return UNSUPPORTED_DTYPE
+    # In torch, an operand of rank 0 does not promote one of a higher rank, and so counts as a number.
+    if wide and not job.backend.has_scalars and job.views[wide].rank == 0 < job.views[3 - wide].rank:
+        numbers |= 1 << wide - 1
+    for i in range(count):
         status = read_number(job, i + 1, args[i]) if numbers >> i & 1 else OK
         if status != OK:
             return status
-    return OK if job.dtype_code else UNSUPPORTED_DTYPE
+    return OK
+
+
+@compiled
+def mixed_variant(job: Call) -> int:
+    """For a wide array. A half ``out`` gets the float32 result cast, which float64 arithmetic is not."""
+    if job.flags & HALF_RESULT:
+        return FLOAT64_TO_HALF
+    out = job.views[TARGET]
+    if job.out and not job.flags & SCALED and call(job.backend.describe, job.out, out, CUT) == OK:
+        return FLOAT32_TO_HALF if out.dtype_code == job.dtype_code else FLOAT32_TO_FLOAT32
+    return FLOAT32_TO_FLOAT32
 
 
 @compiled
@@ -131,7 +172,7 @@ def pointwise(job: Call, args: Any, count: int) -> int:
     if job.flags & SCALED and job.views[3].dtype_code != NUMBER:
         return UNSUPPORTED_DTYPE
     iterator, sizes, order, flags = new_iterator(), new_axes(), new_axes(), job.flags
-    rank, wide_input, elements = 0, 0, 1.0
+    rank, wide_input, wide_array, elements = 0, 0, 0, 1.0
     for slot in range(1, count + 1):
         rank = imax(rank, job.views[slot].rank)
     for d in range(rank):
@@ -146,12 +187,15 @@ def pointwise(job: Call, args: Any, count: int) -> int:
         in_arithmetic = view.dtype_code == NUMBER and flags & EXACT_NUMBERS != 0 and slot <= 2
         if in_arithmetic and double_bits(job.halves[slot], job.kind) != job.numbers[slot]:
             wide_input = slot
+        elif view.dtype_code != NUMBER and view.dtype_code != job.dtype_code:
+            wide_array = slot
     for d in range(rank):
         elements *= sizes[d]
     has_number = wide_input == 0 if flags & SCALED else wide_input != 0
     number = job.numbers[wide_input if wide_input else 3]
     shortcut = has_number and elements >= SHORTCUT_ELEMENTS and has_shortcut(flags, number, job.kind)
-    status = need(job, wide_input + SHORTCUT * shortcut)
+    variant = mixed_variant(job) if wide_array else SHORTCUT * shortcut
+    status = need(job, wide_input + wide_array + variant)
     if status != OK:
         return status
 
@@ -160,6 +204,8 @@ def pointwise(job: Call, args: Any, count: int) -> int:
         bind(iterator, slot, job.views[slot])
     arrange(iterator, order)
     dtype_code = job.backend.bool if flags & BOOLEAN else job.dtype_code
+    if variant == FLOAT32_TO_FLOAT32:
+        dtype_code = job.views[wide_array].dtype_code
     status = make_target(job, dtype_code, rank, sizes, order)
     if status != OK:
         return status
@@ -169,9 +215,8 @@ def pointwise(job: Call, args: Any, count: int) -> int:
     bind(iterator, TARGET, job.views[TARGET])
     iterator.width = dtype_code & WIDTH_MASK
     iterator.origin.scalar, iterator.origin.alpha = job.numbers[wide_input], job.numbers[3]
-    return run_formula(
-        iterator, job.kernel.main, SLOW_COST if wide_input | flags & SLOW and not shortcut else 1
-    )
+    is_slow = wide_input | flags & SLOW and variant != SHORTCUT
+    return run_formula(iterator, job.kernel.main, SLOW_COST if is_slow else 2 if wide_array else 1)
 
 
 def pointwise_unit() -> list[Any]:

@@ -19,7 +19,7 @@ from halfcat.kernels.simd.vectors import LANES, doubles, integers, load, splat, 
 SWEEP = 4
 #: The bits of -0.0, which every sum starts from, since adding it changes no value.
 UNTOUCHED = -(1 << 63)
-#: Halves that are gathered from their places, and then widened or settled together.
+#: Halves that are gathered from their places, and then rounded together.
 BATCH = 256
 
 new_halves = on_stack(c_uint16, BATCH)
@@ -40,18 +40,10 @@ def clear_row(builder: ir.IRBuilder, totals: ir.Value, count: ir.Value) -> None:
 
 
 def settled(kind: int, builder: ir.IRBuilder, raw: ir.Value, totals: ir.Value) -> ir.Value:
+    """Halves plus their totals, rounded. One whose total is UNTOUCHED keeps its bits."""
     bits = builder.bitcast(totals, integers(8, raw.type.count))
     result = rounded(builder, builder.fadd(to_doubles(builder, raw, kind), totals), kind)
     return builder.select(builder.icmp_signed("==", bits, splat(bits.type, UNTOUCHED)), raw, result)
-
-
-def row_settler(kind: int) -> Any:
-    @primitive
-    def settle_row(builder: ir.IRBuilder, target: ir.Value, totals: ir.Value, count: ir.Value) -> None:
-        for span in spans(builder, count):
-            span.store(target, settled(kind, builder, span.load(target), span.load(totals, DOUBLE)))
-
-    return settle_row
 
 
 def scatter_add_unit(kind: int) -> list[Any]:
@@ -77,7 +69,12 @@ def scatter_add_unit(kind: int) -> list[Any]:
         )
         clear(builder, target, source, total, alpha)  # so that a repeated index adds nothing more
 
-    clear_each, settle_each, settle_row = visitor(clear), visitor(settle), row_settler(kind)
+    @primitive
+    def settle_row(builder: ir.IRBuilder, target: ir.Value, totals: ir.Value, count: ir.Value) -> None:
+        for span in spans(builder, count):
+            span.store(target, settled(kind, builder, span.load(target), span.load(totals, DOUBLE)))
+
+    clear_each, settle_each = visitor(clear), visitor(settle)
     add_each = visitor(add, unrolled(add_term, partial(terms, kind)), SOURCE, SUMS)
 
     @compiled

@@ -4,6 +4,10 @@ from ctypes import Structure, c_int64
 
 from halfcat.core.table import words
 
+#: The bits of a float64 below its 13 leading ones, which are two more than a half has. Rounding them away
+#: to odd gives a float32 on the same side of every tie, so a cast by way of float32 then rounds only once.
+DROPPED_BITS = (1 << 40) - 1
+
 # The flags of an operation. Each builtin reads only its own, so their bits may coincide.
 #: ``pointwise``: a Python number counts at its float64 value, and is not rounded to the half type first.
 EXACT_NUMBERS = 1
@@ -12,8 +16,16 @@ BOUNDS = 4  # the second and third arguments may be None, for minus and plus inf
 BOOLEAN = 8  # of the result
 SLOW = 16  # an element costs several additions, so threads pay sooner
 PRODUCT = 32  # see `estimates.has_shortcut`; in ``merge``, multiply the two tensors
-#: ``reduction``: divide by the number of terms.
-AVERAGES = 1
+HALF_RESULT = 64  # one input is a float64 array, and the result is a half all the same
+#: ``reduction``: the inputs are two vectors.
+TWO_VECTORS = 1
+MATVEC = 2  # the inputs are a matrix and at most MAX_VECTORS float32 vectors
+MOMENTS = 4  # each result has two totals, and the last argument is `correction`
+MAX_VECTORS = 64
+#: ``topk``: the least values are the best.
+SMALLEST = 1
+NAN_LAST = 2  # NaN is worse than any number, where otherwise it is better
+MAX_CANDIDATES = 1 << 32  # the longest axis whose indices fit a key
 #: ``indexed``: read from the indexed places, where other operations write to them.
 GATHERS = 1
 ACCUMULATES = 2
@@ -24,11 +36,14 @@ WRAPS = 16  # a negative index counts from the end
 CHECK, LOCATE, GROUP, MATCH = 1, 2, 4, 8
 
 # An operation has a kernel for each half type and each variant.
-VARIANTS, HALF_KINDS = 6, 2
-#: ``pointwise``: which input is a float64 number (1, 2 or none), plus this for a shortcut.
-SHORTCUT = 3
+VARIANTS, HALF_KINDS = 15, 2
+#: ``pointwise``: which input is wider than a half (1, 2, or 0 for none), plus one of these. That input is a
+#: number, a number that has a shortcut, or an array, where the name gives its type and the result's.
+WIDE_NUMBER, SHORTCUT, FLOAT32_TO_FLOAT32, FLOAT32_TO_HALF, FLOAT64_TO_HALF = range(0, VARIANTS, 3)
+#: ``topk``.
+OF_HALVES, OF_FLOAT32 = range(2)
 #: ``indexed``, and of these ``merge`` has the two that sort.
-COPY_INPUT, MOVE, SORTED_ROWS, SORTED_COLUMN, DENSE_TOTALS, FEW_ENTRIES = range(VARIANTS)
+COPY_INPUT, MOVE, SORTED_ROWS, SORTED_COLUMN, DENSE_TOTALS = range(5)
 
 
 class Kernel(Structure):
@@ -49,5 +64,6 @@ class BackendCalls(Structure):
     _fields_ = (
         *words("blocked", "describe", "create", "finish"),  # as in `backends.natives.Natives`
         *words("int64", "bool"),  # dtype codes
+        *words("dtype_codes"),  # the dict of codes by the backend's dtypes
         ("has_scalars", c_int64),  # a new result of rank 0 is returned as a scalar
     )

@@ -9,6 +9,7 @@ from numba.core import cgutils
 from halfcat.core.table import BFLOAT16, FLOAT16
 from halfcat.jit.structs import WORD
 from halfcat.jit.system import emit_prefetch
+from halfcat.kernels.math.state import DROPPED_BITS
 from halfcat.kernels.simd.halves import narrow, widen
 from halfcat.kernels.simd.vectors import (
     LANES,
@@ -28,9 +29,6 @@ from halfcat.kernels.simd.vectors import (
 )
 
 HALF, DOUBLE = ir.IntType(16), ir.DoubleType()
-#: The bits of a float64 below its 13 leading ones, which are two more than a half has. Rounding them away
-#: to odd gives a float32 on the same side of every tie, so a cast by way of float32 then rounds only once.
-DROPPED_BITS = (1 << 40) - 1
 SIGN = 0x8000
 INFINITY = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
 
