@@ -20,7 +20,7 @@ TARGETS = (
 )
 SIZES, QUICK_SIZES = (2**12, 2**16, 2**20, 2**23, 2**26), (2**12, 2**20)
 FLOAT16_MAX = 65504
-#: DtypeTable whose values are drawn afresh. Larger inputs repeat them.
+#: Elements whose values are drawn afresh. Larger inputs repeat them.
 _DRAWN = 1_000_003
 
 # A case is a function of hc.math and its arguments, where a string names one of `_operands`.
@@ -31,6 +31,7 @@ _WORK: dict[str, tuple[Any, ...]] = {
     "div": ("div", "x", "y"),
     "remainder": ("remainder", "x", "y"),
     "clamp": ("clamp", "x", -0.1, 0.1),
+    "mul by float32": ("mul", "x", "single"),
     "lt": ("lt", "x", "y"),
     "mul, one transposed": ("mul", "x", "transposed"),
     "to float32": ("astype", "x", "float32"),
@@ -39,6 +40,12 @@ _WORK: dict[str, tuple[Any, ...]] = {
     "sum of columns": ("sum", "x", 0),
     "mean of rows": ("mean", "x", 1),
     "amax": ("amax", "x"),
+    "norm of rows": ("norm", "x", 1),
+    "normalize": ("normalize", "x", 1),
+    "var of columns": ("var", "x", 0),
+    "argmax of rows": ("argmax", "x", 1),
+    "topk of rows": ("topk", "x", 5),
+    "times a vector": ("matmul", "x", "row"),
     "dot": ("dot", "flat x", "flat y"),
     "index_select": ("index_select", "x", 0, "rows"),
     "index_add": ("index_add", "x", 0, "rows", "y"),
@@ -96,7 +103,32 @@ def _numpy_indexing(name: str, x: Any, dim: int, index: Any, *source: Any) -> Ca
     )
 
 
+def _numpy_topk(x: np.ndarray, k: int, dim: int = -1) -> np.ndarray:
+    best = np.argpartition(-x, k - 1, dim).take(range(k), dim)
+    return -np.sort(-np.take_along_axis(x, best, dim), dim)
+
+
+# What each library does for a function that it has by another name, with other arguments, or not at all.
+_NUMPY_WAYS: dict[str, Call] = {
+    "norm": lambda x, dim: np.linalg.vector_norm(x, axis=dim),
+    "normalize": lambda x, dim: x / np.linalg.vector_norm(x, axis=dim, keepdims=True),
+    "var": partial(np.var, ddof=1),
+    "std": partial(np.std, ddof=1),
+    "topk": _numpy_topk,
+}
+_TORCH_WAYS: dict[str, Call] = {
+    "astype": lambda x, dtype: x.to(dtype),
+    "norm": lambda x, dim: torch.linalg.vector_norm(x, dim=dim),
+    "normalize": lambda x, dim: torch.nn.functional.normalize(x, dim=dim),
+    "topk": lambda x, *rest: x.topk(*rest).values,
+}
+#: The library's half sums stall or overflow in these, so its float64 result is the judge.
+_SUMS = ("sum", "mean", "dot", "index_add", "scatter_add", "norm", "normalize", "var", "std")
+
+
 def _numpy_call(name: str, x: Any, *rest: Any, alpha: float = 1) -> Call:
+    if name in _NUMPY_WAYS:
+        return partial(np.errstate(all="ignore")(_NUMPY_WAYS[name]), x, *rest)
     if name.startswith(("index", "gather", "scatter")):
         return _numpy_indexing(name, x, *rest)
     if name == "nonzero":
@@ -112,7 +144,8 @@ def _numpy_call(name: str, x: Any, *rest: Any, alpha: float = 1) -> Call:
 
 def _numkong_call(name: str, x: Any, *rest: Any) -> Call | None:
     names = {"add": "add", "mul": "multiply", "astype": "astype", "sum": "sum", "amax": "max", "dot": "dot"}
-    if name not in names or x.dtype.name == "bfloat16" or not find_spec("numkong"):
+    is_mixed = any(getattr(y, "dtype", x.dtype) != x.dtype for y in rest)
+    if name not in names or is_mixed or x.dtype.name == "bfloat16" or not find_spec("numkong"):
         return None
     function = getattr(import_module("numkong"), names[name])
     return partial(function, x, *(value.name if isinstance(value, np.dtype) else value for value in rest))
@@ -142,13 +175,15 @@ def _widened(value: Any) -> Any:
 def _backend_call(backend: str, name: str, *args: Any, **keywords: Any) -> Call:
     if backend == "numpy":
         return _numpy_call(name, *args, **keywords)
-    return partial(torch.Tensor.to if name == "astype" else getattr(torch, name), *args, **keywords)
+    return partial(_TORCH_WAYS.get(name) or getattr(torch, name), *args, **keywords)
 
 
 def contest(backend: str, name: str, *args: Any, **keywords: Any) -> Contest:
-    """A function of ``hc.math`` against the library's. Its half sums stall, so wide ones judge those."""
+    """A function of ``hc.math`` against the library's."""
     ours, agree = partial(getattr(hc.math, name), *args, **keywords), close
-    if name in ("sum", "mean", "dot", "index_add", "scatter_add"):
+    if name == "topk":  # by its values, since the libraries take any of the elements that tie
+        agree = partial(lambda same, ours, theirs: same(ours.values, theirs), close)
+    if name in _SUMS:
         wide = _as_array(_backend_call(backend, name, *map(_widened, args))())
         agree = partial(lambda wide, ours, theirs: close(ours, wide), wide)
     return Contest(backend, ours, {backend: _backend_call(backend, name, *args, **keywords)}, agree)

@@ -10,14 +10,15 @@ from halfcat.bench.suites.sweep.draws import Draw
 
 #: For each family of functions: what draws a case of it, and how many cases in a hundred are of it.
 FAMILIES = {
-    "joins": (copies.join, 32),
+    "joins": (copies.join, 28),
     "cuts": (copies.cut, 13),
     "pad_stack": (batches.padded, 5),
     "collate": (batches.collated, 5),
     "Buffer": (batches.appended, 3),
     "elementwise": (math.elementwise, 13),
-    "reductions": (math.reduction, 9),
-    "indexing": (math.indexing, 14),
+    "reductions": (math.reduction, 10),
+    "searching": (math.searching, 5),
+    "indexing": (math.indexing, 12),
     "sparse": (sparse.operation, 6),
 }
 CASES, QUICK_CASES = 600, 60

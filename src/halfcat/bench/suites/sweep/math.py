@@ -15,6 +15,7 @@ from halfcat.bench.workloads import MB
 from halfcat.core.shapes import Shape
 
 _BINARY = ("add", "sub", "mul", "div", "fmod", "remainder", "eq", "ne", "lt", "le", "gt", "ge")
+_REDUCTIONS = ("sum", "sum", "mean", "amin", "amax", "dot", "norm", "normalize", "var", "std")
 _INDEXING = ("index_select", "index_add", "index_fill", "gather", "scatter", "scatter_add", "put", "nonzero")
 
 
@@ -57,20 +58,38 @@ def elementwise(draw: Draw) -> Case:
     if kind == "number":
         number = draw.choice([2, 0.5] + [0.1, 1e-4] * (name in _BINARY[:3]))
         return make.case(name, f" by {number}", x, number)
-    y = make.array([1 if kind == "broadcast" and draw.chance(0.5) else size for size in shape])
+    dtype = "float32" if name in _BINARY[:4] and draw.chance(0.2) else ""
+    y = make.array([1 if kind == "broadcast" and draw.chance(0.5) else size for size in shape], dtype)
     if name in ("add", "sub") and draw.chance(0.3):
         return make.case(name, f" with alpha and {tuple(y.shape)}", x, y, alpha=draw.choice([2, 0.1]))
-    return make.case(name, f" with {tuple(y.shape)}", x, y)
+    return make.case(name, f" with {tuple(y.shape)} {dtype}".rstrip(), x, y)
 
 
 def reduction(draw: Draw) -> Case:
-    make, name = _Operands(draw, 256 * MB), draw.choice(["sum", "sum", "mean", "amin", "amax", "dot"])
+    make, name = _Operands(draw, 256 * MB), draw.choice(_REDUCTIONS)
     rank = 1 if name == "dot" else draw.randint(1, 4)
     shape = draw.shape(draw.nbytes // 2, rank)
     if name == "dot":
         return make.case(name, "", make.array(shape), make.array(shape))
     dims = tuple(sorted(draw.sample(range(rank), draw.choice([1, draw.randint(1, rank)]))))
+    if name in ("var", "std"):  # which need two terms
+        shape = with_size(shape, dims[0], max(shape[dims[0]], 2))
     return make.case(name, f" over {dims}", make.array(shape), dims)
+
+
+def searching(draw: Draw) -> Case:
+    make, name = (
+        _Operands(draw, 32 * MB),
+        draw.choice(["topk", "topk", "argmax", "argmin", "matmul", "matmul"]),
+    )
+    if name == "matmul":  # small enough for the libraries' half products
+        rows, depth = draw.shape(min(draw.nbytes // 2, MB), 2)
+        cols = draw.between(1, min(256, 16 * MB // (rows * depth), MB // rows))
+        return make.case(name, f" by {cols} columns", make.array([rows, depth]), make.array([depth, cols]))
+    shape, dtype = draw.shape(draw.nbytes // 2, draw.randint(1, 3)), draw.choice([make.dtype, "float32"])
+    x, dim = make.array(shape, dtype), draw.randrange(len(shape))
+    args = (draw.between(1, min(shape[dim], 1000)), dim) if name == "topk" else (dim,)
+    return make.case(name, f" of {dtype} with {args}", x, *args)
 
 
 def indexing(draw: Draw) -> Case:
