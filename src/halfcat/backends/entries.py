@@ -11,7 +11,7 @@ from halfcat.backends.dtypes import DtypeTable
 from halfcat.backends.natives import Natives, natives_of
 from halfcat.core import padding
 from halfcat.core.build import as_layout, collector, common_size, kind_of, new_axes, new_view, overlaps
-from halfcat.core.modes import ALIKE, BLANK, CUT, DETACHED, DRY, EAGER, FRESH, LEFT, PAD, STACK
+from halfcat.core.modes import ALIKE, BLANK, CUT, DETACHED, DRY, EAGER, FRESH, LEFT, PAD, ROW_MAJOR, STACK
 from halfcat.core.status import (
     FAILED,
     NO_MEMORY,
@@ -158,8 +158,12 @@ class Engine(NamedTuple):
 CPU_ENGINE = Engine(extern("halfcat_prepare"), execute, report, pooled_bytes)
 
 
-def _copier(natives: Natives, engine: Engine, *, padded: bool) -> tuple[Any, Any]:
-    """``copy(table, pieces, request)``, which returns a status, and ``code_of(dtype)``."""
+def table_copier(natives: Natives, engine: Engine, *, padded: bool = False) -> tuple[Any, Any]:
+    """``carry_out(table, pieces, request)``, which returns a status, and ``code_of(dtype)``.
+
+    Without ``dtype`` or ``extents`` in the request, it needs the GIL only if the natives or the engine do.
+    The caller sets ``table.pieces`` to null first, and frees it afterwards.
+    """
     describe, create, finish = natives.describe, natives.create, natives.finish
     prepare, execute, report, pooled_bytes, _ = engine
     describe_fill = engine.describe_fill or describe
@@ -232,7 +236,10 @@ def _copier(natives: Natives, engine: Engine, *, padded: bool) -> tuple[Any, Any
 
         order, sizes, strides, job, count, rank = new_axes(), new_axes(), new_axes(), new_job(), 1, table.rank
         if not given:
-            arrange(table, mode & STACK, order)
+            if mode & ROW_MAJOR:
+                padding.row_major(table, 0, order)
+            else:
+                arrange(table, mode & STACK, order)
             table.whole.dtype_code = dtype_code
             for k in range(rank - 1, -1, -1):
                 d = order[k]
@@ -253,7 +260,6 @@ def _copier(natives: Natives, engine: Engine, *, padded: bool) -> tuple[Any, Any
         if given:
             written = address_of(pieces) if mode & CUT else given
             request.result = written
-            incref(written)
         else:
             request.result = create(dtype_code, rank, sizes, strides, pooled_bytes(job.bytes))
             if request.result == 0:
@@ -264,6 +270,13 @@ def _copier(natives: Natives, engine: Engine, *, padded: bool) -> tuple[Any, Any
             return OK
         return FAILED if execute(job) or finish(0 if mode & FRESH else written, job.flags[0]) else OK
 
+    return carry_out, code_of
+
+
+def _copier(natives: Natives, engine: Engine, *, padded: bool) -> tuple[Any, Any]:
+    """``table_copier``, for a Python sequence of pieces. ``request.result`` is then a new reference."""
+    carry_out, code_of = table_copier(natives, engine, padded=padded)
+
     @compiled
     def copy(table: Table, sequence: int, request: Request) -> int:
         # The tuple keeps the pieces alive, whatever other threads do to the caller's list.
@@ -272,6 +285,7 @@ def _copier(natives: Natives, engine: Engine, *, padded: bool) -> tuple[Any, Any
             clear_error()
             return UNSUPPORTED
         status = carry_out(table, as_tuple(pieces), request)
+        incref(request.result if request.whole else 0)
         free(table.pieces)
         decref(pieces)
         return status

@@ -6,7 +6,7 @@ from typing import Any
 from halfcat.core import shapes
 from halfcat.core.modes import CUT, FLAT, PAD, STACK
 from halfcat.core.shapes import NO_AXIS
-from halfcat.core.status import EMPTY, FAILED, OK, SHAPE_MISMATCH, UNSUPPORTED
+from halfcat.core.status import EMPTY, NO_MEMORY, OK, SHAPE_MISMATCH, UNSUPPORTED
 from halfcat.core.table import (
     AXES,
     DIM_BYTES,
@@ -22,7 +22,7 @@ from halfcat.core.table import (
 )
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to
-from halfcat.jit.system import imax, imin, malloc, no_memory, udiv
+from halfcat.jit.system import imax, imin, malloc, udiv
 
 as_layout, as_table = pointer_to(PieceLayout), pointer_to(Table)
 new_axes, new_view = on_stack(c_int64, AXES), on_stack(View)
@@ -101,8 +101,7 @@ def collector(describe: Any, prefetch_metadata: Any, size_of: Any = common_size)
                 table.pieces = malloc(arrays.size * (PIECE_BYTES + layout_bytes))
                 pieces = table.pieces
                 if address_of(pieces) == 0:
-                    no_memory()
-                    return FAILED
+                    return NO_MEMORY
                 table.layouts = address_of(pieces[arrays.size])
                 layout = as_layout(table.layouts - layout_bytes)
             if view.rank != rank:

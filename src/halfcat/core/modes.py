@@ -12,3 +12,4 @@ ALIKE = 128  # decline inputs of several dtypes, or of another than the fill's
 FLAT = 256  # take each input as a vector, if it is row-major
 PAD = 512  # with STACK: the pieces may differ in size
 EAGER = 1024  # load the best kernel however small the call is
+ROW_MAJOR = 2048  # the result is row-major, whatever the inputs' order
