@@ -31,7 +31,7 @@ def test_links_lead_to_files(page):
 def test_the_public_names():
     assert set(hc.__all__) == {
         *("cat", "stack", "split", "chunk", "unstack", "pad_stack", "collate", "Collator", "Buffer"),
-        *("explain", "options", "empty_cache", "ShapeError", "AxisError"),
+        *("contiguous", "explain", "options", "empty_cache", "ShapeError", "AxisError"),
     }
     for name in ("caffe2", "distributed", "files", "math", "sparse"):
         assert getattr(hc, name).__name__ == f"halfcat.{name}"

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from halfcat.batches import Collator, collate
 from halfcat.buffer import Buffer
+from halfcat.copying import contiguous
 from halfcat.cuts import chunk, split, unstack
 from halfcat.errors import AxisError, ShapeError
 from halfcat.explanation import explain
@@ -28,6 +29,7 @@ __all__ = [
     "cat",
     "chunk",
     "collate",
+    "contiguous",
     "empty_cache",
     "explain",
     "options",
