@@ -1,14 +1,14 @@
 """A change to the whole process that lasts while any of its handles does."""
 
+import os
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from halfcat.settings import hold_across_fork
-
 #: Held while any switch changes. One lock serves all, since a switch may turn on others.
 lock = threading.RLock()
-hold_across_fork(lock)
+if os.name == "posix":  # a fork does not wait for it, because its holder may be waiting for the loader's lock
+    os.register_at_fork(after_in_child=lock._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Switch:

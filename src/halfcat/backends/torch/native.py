@@ -1,6 +1,6 @@
 """Compiled: reads and makes torch CPU tensors."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from halfcat.backends.dtypes import NUMBERS, DtypeTable
 from halfcat.backends.natives import Natives
@@ -22,6 +22,7 @@ from halfcat.jit.structs import address_of, words_at
 from halfcat.jit.system import (
     PyTuple,
     as_object,
+    call,
     call_with,
     call_with_nothing,
     decref,
@@ -121,31 +122,33 @@ def as_python(handle: int) -> int:
     return tensor
 
 
-def natives(*found: int) -> Natives:
-    offsets = Offsets(*found)
-    key_set, storage_at, rank_at, offset_at, dtype_at, data_at, deleter_at, context_at, nbytes_at = found[:9]
+class TensorAccess(NamedTuple):
+    """Compiled functions on the address of a TensorImpl, none of which needs the GIL."""
+
+    #: ``(impl, view, mode)``: a status, having filled in the view. It does not look at gradients.
+    read: Any
+    #: ``(dtype_code, rank, sizes, strides, pooled_bytes)``: the shim's handle of a new tensor, or 0.
+    allocate: Any
+    #: ``(impl, block, nbytes)``: gives a tensor that nobody has seen a block of the pool for its memory.
+    give_block: Any
+    #: ``(near, far)``: prefetches the storage of one and the fields of the other. Either may be 0.
+    prefetch_impls: Any
+
+
+def tensor_access(offsets: Offsets) -> TensorAccess:
+    key_set, storage_at, rank_at, offset_at, dtype_at = offsets[:5]
+    data_at, deleter_at, context_at, nbytes_at = offsets[5:9]
     normal_keys, inference_keys, cuda_key = offsets.normal_keys, offsets.inference_keys, offsets.cuda_key
 
     @compiled
-    def describe(tensor: int, view: View, mode: int) -> int:
-        kind = as_object(tensor).type
-        if kind != tensor_type() and kind != parameter_type():
-            return UNSUPPORTED
-        impl = words_at(words_at(tensor + HANDLE_OFFSET)[0])
-        keys = impl[key_set]
+    def read(address: int, view: View, mode: int) -> int:
+        impl, handle = words_at(address), new_word()
+        keys, handle[0] = impl[key_set], address
         if keys != normal_keys and keys != inference_keys:
             return ON_DEVICE if keys & cuda_key else UNSUPPORTED
-        if not mode & DETACHED and requires_grad(impl) and grad_enabled():
-            return REQUIRES_GRAD
-        if mode & CUT and keys == inference_keys and ask(in_inference_mode()) != 1:
-            return UNSUPPORTED_OUT
         number, rank, storage = impl[dtype_at] & 0xFFFF, impl[rank_at], words_at(impl[storage_at])
         # Asking for the address to write to gives a lazy clone memory of its own.
-        if (
-            number >= NUMBERS
-            or impl[storage_at] == 0
-            or (mode & CUT and mutable_data(tensor + HANDLE_OFFSET, new_word()))
-        ):
+        if number >= NUMBERS or impl[storage_at] == 0 or (mode & CUT and mutable_data(handle, new_word())):
             return UNSUPPORTED
         sizes = words_at(address_of(impl) + 8 * (rank_at + 1) if rank <= INLINE_RANK else impl[rank_at + 1])
         dtype_code = the_dtypes().by_number[number]
@@ -168,32 +171,74 @@ def natives(*found: int) -> Natives:
         return OK if dtype_code else UNSUPPORTED_DTYPE
 
     @compiled
-    def create(dtype_code: int, rank: int, sizes: Any, strides: Any, pooled_bytes: int) -> int:
+    def give_block(impl: int, block: int, nbytes: int) -> None:
+        storage = words_at(words_at(impl)[storage_at])
+        if storage[context_at]:
+            call(storage[deleter_at], storage[context_at])
+        storage[data_at], storage[context_at], storage[deleter_at] = block, block, deleter()
+        storage[nbytes_at] = nbytes
+
+    @compiled
+    def allocate(dtype_code: int, rank: int, sizes: Any, strides: Any, pooled_bytes: int) -> int:
         made, shell, dtype = new_word(), new_word(), dtype_code >> NUMBER_SHIFT
         if pooled_bytes:
             # An ordinary empty storage is given our block, and then a tensor of the right shape.
             made[0] = 0
             if empty_strided(1, made, made, dtype, CPU, NO_INDEX, shell):
                 return 0
-            data = take(pooled_bytes)
-            if data:
-                storage = words_at(words_at(words_at(shell[0])[0])[storage_at])
-                storage[data_at], storage[context_at], storage[deleter_at] = data, data, deleter()
-                storage[nbytes_at] = pooled_bytes
-            failed = data == 0 or reinterpret(shell[0], rank, sizes, strides, 0, made) != 0
+            block = take(pooled_bytes)
+            if block:
+                give_block(words_at(shell[0])[0], block, pooled_bytes)
+            failed = block == 0 or reinterpret(shell[0], rank, sizes, strides, 0, made) != 0
             delete(shell[0])
         else:
             failed = empty_strided(rank, sizes, strides, dtype, CPU, NO_INDEX, made) != 0
-        return 0 if failed else as_python(made[0])
+        return 0 if failed else made[0]
+
+    @compiled
+    def prefetch_impls(near: int, far: int) -> None:
+        if far:
+            for line in range(4):
+                prefetch(far + 64 * line)
+        if near:
+            prefetch(words_at(near)[storage_at] + 16)
+            prefetch(words_at(near)[storage_at] + 64)
+
+    return TensorAccess(read, allocate, give_block, prefetch_impls)
+
+
+@compiled
+def impl_of(tensor: int) -> int:
+    """The TensorImpl of a Python object, or 0 unless that is a Tensor or a Parameter."""
+    kind = as_object(tensor).type
+    return words_at(tensor + HANDLE_OFFSET)[0] if kind == tensor_type() or kind == parameter_type() else 0
+
+
+def natives(*found: int) -> Natives:
+    offsets = Offsets(*found)
+    read, allocate, _, prefetch_impls = tensor_access(offsets)
+    key_set, normal_keys, inference_keys = offsets.key_set, offsets.normal_keys, offsets.inference_keys
+
+    @compiled
+    def describe(tensor: int, view: View, mode: int) -> int:
+        impl = impl_of(tensor)
+        if impl == 0:
+            return UNSUPPORTED
+        is_inference = words_at(impl)[key_set] == inference_keys
+        if is_inference or words_at(impl)[key_set] == normal_keys:
+            if not mode & DETACHED and requires_grad(impl) and grad_enabled():
+                return REQUIRES_GRAD
+            if mode & CUT and is_inference and ask(in_inference_mode()) != 1:
+                return UNSUPPORTED_OUT
+        return read(impl, view, mode)
+
+    @compiled
+    def create(dtype_code: int, rank: int, sizes: Any, strides: Any, pooled_bytes: int) -> int:
+        handle = allocate(dtype_code, rank, sizes, strides, pooled_bytes)
+        return as_python(handle) if handle else 0
 
     @compiled
     def prefetch_metadata(near: int, far: int) -> None:
-        if as_object(far).type == tensor_type():
-            for line in range(4):
-                prefetch(words_at(far + HANDLE_OFFSET)[0] + 64 * line)
-        if as_object(near).type == tensor_type():
-            storage = words_at(words_at(near + HANDLE_OFFSET)[0])[storage_at]
-            prefetch(storage + 16)
-            prefetch(storage + 64)
+        prefetch_impls(impl_of(near), impl_of(far))
 
     return Natives("torch", blocked, describe, arrange, create, finish, prefetch_metadata)
