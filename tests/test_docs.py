@@ -30,8 +30,21 @@ def test_links_lead_to_files(page):
 
 def test_the_public_names():
     assert set(hc.__all__) == {
-        *("cat", "stack", "split", "chunk", "unstack", "pad_stack", "collate", "Collator", "Buffer"),
-        *("contiguous", "explain", "options", "empty_cache", "ShapeError", "AxisError"),
+        *(
+            "cat",
+            "stack",
+            "split",
+            "chunk",
+            "unstack",
+            "contiguous",
+            "pad_stack",
+            "collate",
+            "Collator",
+            "Buffer",
+        ),
+        *("Loader", "ArrayDataset", "Shards", "Ragged", "take"),
+        *("enable", "warm_up", "explain", "options", "empty_cache", "ShapeError", "AxisError"),
     }
-    for name in ("caffe2", "distributed", "files", "math", "sparse"):
+    assert all(callable(getattr(hc, name)) for name in hc.__all__)
+    for name in ("caffe2", "distributed", "files", "math", "optim", "sparse"):
         assert getattr(hc, name).__name__ == f"halfcat.{name}"

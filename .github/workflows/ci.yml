@@ -33,7 +33,7 @@ jobs:
         with:
           python-version: "3.12"
       - run: python -m pip install . torch pytest psutil tensordict
-      - run: python -m pytest -q tests/safety/test_without_kernels.py
+      - run: python -m pytest -q --noconftest tests/safety/test_without_kernels.py
       - if: runner.os != 'Windows'
         run: >-
           python -m pytest -q tests/test_joins.py tests/test_cuts.py tests/test_casts.py tests/test_padding.py

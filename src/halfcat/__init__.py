@@ -19,24 +19,35 @@ if TYPE_CHECKING:
     from halfcat import distributed as distributed
     from halfcat import files as files
     from halfcat import math as math
+    from halfcat import optim as optim
     from halfcat import sparse as sparse
+    from halfcat.data import ArrayDataset, Loader, Ragged, Shards, take
+    from halfcat.overrides import enable
+    from halfcat.warming import warm_up
 
 __all__ = [
+    "ArrayDataset",
     "AxisError",
     "Buffer",
     "Collator",
+    "Loader",
+    "Ragged",
     "ShapeError",
+    "Shards",
     "cat",
     "chunk",
     "collate",
     "contiguous",
     "empty_cache",
+    "enable",
     "explain",
     "options",
     "pad_stack",
     "split",
     "stack",
+    "take",
     "unstack",
+    "warm_up",
 ]
 _LAZY_MODULES = ("caffe2", "distributed", "files", "math", "optim", "sparse")
 #: The module of each name that is imported on first use.
@@ -54,3 +65,7 @@ def __getattr__(name: str) -> Any:
         value = globals()[name] = getattr(import_module(f"halfcat.{_LAZY_NAMES[name]}"), name)
         return value
     raise AttributeError(f"module 'halfcat' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY_MODULES, *_LAZY_NAMES})

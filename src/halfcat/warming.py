@@ -10,12 +10,10 @@ from typing import Any
 import click
 import numpy as np
 
+import halfcat as hc
 from halfcat import dispatch
-from halfcat.cuts import split, unstack
+from halfcat.core.table import BFLOAT16, FLOAT16
 from halfcat.errors import KernelsUnavailable
-from halfcat.joins import cat, stack
-from halfcat.padding import pad_stack
-from halfcat.settings import options
 
 HALVES = ("float16", "bfloat16")
 #: One dtype of each width. A kernel that only moves elements serves all the dtypes of its width.
@@ -29,57 +27,92 @@ CASTS = (
 SIDE = 128
 
 
+Step = tuple[str, Callable[[], Any]]
+
+
 def _layouts(library: Any, x: Any) -> None:
-    cat([x, x.T], 1)
-    split(cat([x[:, ::2], x[:, : SIDE // 2]]), 7, 1)
-    cat([x, library.broadcast_to(x[:, :1], x.shape)], 1)
-    unstack(stack([x] * 40, -1), -1)
+    hc.split(hc.cat([x, x.T, x[:, ::2], library.broadcast_to(x[:, :1], x.shape)], 1), 7, 1)
+    hc.unstack(hc.stack([x] * 40, -1), -1)
     for channels in (2, 3, 4):
-        image = stack([x] * channels, -1)
-        unstack(image, -1)
-        pixels = image.reshape(-1, channels)
-        planes = cat([pixels.T, library.zeros_like(pixels).reshape(channels, -1)])[:channels]
-        cat([planes.T, pixels])
+        image = hc.stack([x] * channels, -1)
+        hc.unstack(image, -1)
+        hc.contiguous(hc.contiguous(image.reshape(-1, channels).T).T)
 
 
-def _arithmetic(math: Any, x: Any) -> None:
-    for function in (math.add, math.sub, math.mul, math.div):
+def _arithmetic(x: Any) -> None:
+    for function in (hc.math.add, hc.math.sub, hc.math.mul, hc.math.div):
         function(x, x)
         function(x, 0.1)
-    math.clamp(x, 0, 1)
-    for function in (math.eq, math.lt, math.gt):
+    for function in (hc.math.clamp, hc.math.eq, hc.math.lt, hc.math.gt):
         function(x, x)
 
 
-def _reductions(math: Any, x: Any) -> None:
-    for function in (math.sum, math.amax, math.amin):
-        function(x, 0)
-    math.dot(x[0], x[0])
+def _reductions(x: Any) -> None:
+    for function in (hc.math.sum, hc.math.amax, hc.math.amin, hc.math.norm, hc.math.var, hc.math.argmax):
+        function(x, 1)
+    hc.math.dot(x[0], x[0])
 
 
-def _indexing(math: Any, x: Any, index: Any) -> None:
-    math.index_add(x, 0, index[0], math.index_select(x, 0, index[0]))
-    math.scatter_add(x, 1, index, x)
-    math.nonzero(x)
+def _search(x: Any, float32: Any) -> None:
+    hc.math.topk(hc.math.matmul(hc.math.normalize(x), x[0], dtype=float32), 2)
+    hc.math.topk(hc.math.matmul(x, x), 2)
 
 
-def _steps(library: Any) -> Iterator[tuple[str, Callable[[], Any]]]:
+def _indexing(x: Any, index: Any) -> None:
+    hc.math.index_add(x, 0, index[0], hc.math.index_select(x, 0, index[0]))
+    hc.math.scatter_add(x, 1, index, x)
+    hc.math.nonzero(x)
+
+
+def _batches(library: Any, ids: Any) -> None:
+    hc.pad_stack([ids, ids[:1]])
+    hc.take(ids, ids[0])
+    tokens = hc.Ragged(np.ones(4, np.uint16), [0, 4])
+    for fields, pack in ((ids, False), (tokens, True)):
+        list(hc.Loader(fields, 8, shuffle=True, pack=pack, to=library.__name__))
+
+
+def _training(x: Any, index: Any) -> None:
+    import torch
+
+    table = x.clone().requires_grad_()
+    table.grad = torch.sparse_coo_tensor(index[:1], x, x.shape, check_invariants=True)
+    hc.sparse.coalesce(table.grad)
+    with torch.random.fork_rng([]):  # an optimizer draws a seed
+        for optimizer in (hc.optim.SGD, hc.optim.Adagrad, hc.optim.SparseAdam):
+            optimizer([table]).step()
+
+
+def _steps(library: Any) -> Iterator[Step]:
     def dtype(name: str) -> Any:
         return np.dtype(name) if library is np else getattr(library, name)
 
     def sample(name: str) -> Any:
-        return library.zeros((SIDE, SIDE), dtype=dtype(name), device="cpu")
+        return library.ones((SIDE, SIDE), dtype=dtype(name), device="cpu")
 
-    math = import_module("halfcat.math")  # here, so that other commands start without it
     for name in WIDTHS:
         yield f"joins and cuts of {name}", partial(_layouts, library, sample(name))
-    yield "padding", partial(pad_stack, [sample("int64"), sample("int64")[:1]])
     for source, target in CASTS:
-        yield f"casts from {source} to {target}", partial(cat, [sample(source)], dtype=dtype(target))
+        yield f"casts from {source} to {target}", partial(hc.cat, [sample(source)], dtype=dtype(target))
+    yield "batches", partial(_batches, library, sample("int64"))
     for name in HALVES:
-        yield f"{name} arithmetic", partial(_arithmetic, math, sample(name))
-        yield f"{name} reductions", partial(_reductions, math, sample(name))
-        yield f"{name} indexing", partial(_indexing, math, sample(name), sample("int64"))
+        yield f"{name} arithmetic", partial(_arithmetic, sample(name))
+        yield f"{name} reductions", partial(_reductions, sample(name))
+        yield f"{name} search", partial(_search, sample(name), dtype("float32"))
+        yield f"{name} indexing", partial(_indexing, sample(name), sample("int64"))
+    if library is np:
+        from halfcat.ufuncs import loops
+
+        for kind in (FLOAT16, BFLOAT16):
+            yield "enable", partial(dispatch.load, partial(loops.units, kind), lambda: None, True)
+    else:
+        from halfcat.backends.torch import dispatcher
+        from halfcat.overrides import operators
+
+        for name in HALVES:
+            yield f"{name} optimizers", partial(_training, sample(name), sample("int64"))
+        if dispatcher.is_supported():
+            yield "enable", partial(operators.load, True)
 
 
 def warm_up(*, torch: bool = True, progress: bool = True) -> None:
@@ -95,7 +128,7 @@ def warm_up(*, torch: bool = True, progress: bool = True) -> None:
     import_module("ml_dtypes")  # which gives NumPy its bfloat16
     libraries = [np, *([import_module("torch")] if torch and find_spec("torch") else [])]
     steps = [(f"{library.__name__}: {name}", step) for library in libraries for name, step in _steps(library)]
-    with Progress(console=Console(stderr=True), disable=not progress) as bar, options(wait=True):
+    with Progress(console=Console(stderr=True), disable=not progress) as bar, hc.options(wait=True):
         task = bar.add_task("", total=len(steps))
         for name, step in steps:
             bar.update(task, description=f"{name:<40}")

@@ -55,10 +55,15 @@ def _cpu_offset() -> int:
     return changed[0] * ctypes.sizeof(c_int64)
 
 
+def is_supported() -> bool:
+    """Other platforms pass the address of a result in another way."""
+    return (sys.platform, platform.machine()) == ("linux", "x86_64")
+
+
 @cache
 def kernels() -> tuple[KernelFunction, ...]:
     """Each operator's entry, in place. Raises KernelsUnavailable if they cannot be proved to be that."""
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):  # others pass a result's address otherwise
+    if not is_supported():
         raise KernelsUnavailable("enable() replaces torch's kernels on x86-64 Linux only")
     with KernelsUnavailable.instead_of_errors(f"the dispatcher of torch {torch.__version__} failed a probe"):
         for symbol in (*(operator.symbol for operator in OPERATORS), *SYMBOLS.values()):
