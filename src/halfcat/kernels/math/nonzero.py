@@ -18,12 +18,24 @@ from halfcat.jit.system import ceil_div, imin
 from halfcat.kernels.math.call import Call, as_builtin, create, need, read_halves, step_of
 from halfcat.kernels.math.iterator import TARGET, allocate_scratch, free_scratch, run_parallel
 from halfcat.kernels.simd.lanes import DOUBLE, SIGN, Span, spans
-from halfcat.kernels.simd.vectors import Variable, integers, lanewise, load, offset, repeated, splat, store
+from halfcat.kernels.simd.vectors import (
+    REGISTER_BYTES,
+    Variable,
+    integers,
+    lanewise,
+    load,
+    offset,
+    repeated,
+    splat,
+    store,
+)
 
 #: Elements in a task, whose positions have to fit on the stack.
 CHUNK = 16 * 1024
-#: The lanes of positions that are packed together at once.
+#: The positions that become coordinates in one step.
 PACKED = 16
+#: The lanes whose hits are listed in one step.
+SEARCHED = 16 if REGISTER_BYTES == 64 else 8
 
 
 class Search(Structure):
@@ -34,35 +46,63 @@ class Search(Structure):
     )
 
 
-new_search, as_search, new_positions = on_stack(Search), pointer_to(Search), on_stack(c_int32, CHUNK + PACKED)
+new_search, as_search, new_positions = (
+    on_stack(Search),
+    pointer_to(Search),
+    on_stack(c_int32, CHUNK + SEARCHED),
+)
 
 
-def _hits(span: Span, row: ir.Value) -> tuple[ir.Value, ir.Value]:
-    """The lanes that are not a zero of either sign, and how many they are."""
+def _hits(span: Span, row: ir.Value) -> ir.Value:
+    """A bit for each lane that is not a zero of either sign."""
     builder, raw = span.builder, span.load(row)
     mask = builder.icmp_unsigned("!=", builder.and_(raw, splat(raw.type, SIGN - 1)), splat(raw.type, 0))
-    return mask, builder.zext(builder.ctpop(builder.bitcast(mask, ir.IntType(span.lanes))), WORD)
+    return builder.zext(builder.bitcast(mask, ir.IntType(span.lanes)), WORD)
 
 
 @primitive
 def count_hits(builder: ir.IRBuilder, row: ir.Value, count: ir.Value) -> ir.Value:
     found = Variable(builder, WORD(0))
     for span in spans(builder, count):
-        found.set(builder.add(found.get(), _hits(span, row)[1]))
+        found.set(builder.add(found.get(), builder.ctpop(_hits(span, row))))
     return found.get()
+
+
+def _set_bits(builder: ir.IRBuilder, bits: ir.Value) -> ir.Value:
+    """The places of the bits that are set, in the first lanes. Only AVX-512 has an instruction for it."""
+    vector = integers(4, SEARCHED)
+    if REGISTER_BYTES == 64:
+        mask = builder.bitcast(
+            builder.trunc(bits, ir.IntType(SEARCHED)), ir.VectorType(ir.IntType(1), SEARCHED)
+        )
+        places = ir.Constant(vector, list(range(SEARCHED)))
+        return lanewise(builder, "experimental.vector.compress", places, mask, splat(vector, 0))
+    rows = (bytes(i for i in range(SEARCHED) if row >> i & 1) for row in range(1 << SEARCHED))
+    content = cgutils.make_bytearray(b"".join(row.ljust(SEARCHED, b"\0") for row in rows))
+    constant = builder.module.globals.get("places") or cgutils.global_constant(builder, "places", content)
+    table = builder.ptrtoint(constant, WORD)
+    return builder.zext(load(builder, offset(builder, table, SEARCHED, bits), integers(1, SEARCHED)), vector)
 
 
 @primitive
 def list_hits(builder: ir.IRBuilder, positions: ir.Value, row: ir.Value, count: ir.Value) -> ir.Value:
-    found, vector = Variable(builder, WORD(0)), integers(4, PACKED)
-    for span in spans(builder, count, PACKED):
-        mask, hits = _hits(span, row)
-        first = repeated(builder, builder.trunc(span.start, vector.element), PACKED)
-        places = builder.add(first, ir.Constant(vector, list(range(PACKED))))
-        packed = lanewise(builder, "experimental.vector.compress", places, mask, splat(vector, 0))
-        store(builder, offset(builder, positions, 4, found.get()), packed)
-        found.set(builder.add(found.get(), hits))
+    """Write the positions of the hits, and up to SEARCHED more words. Returns how many they are."""
+    found, vector = Variable(builder, WORD(0)), integers(4, SEARCHED)
+    for span in spans(builder, count):
+        mask = _hits(span, row)
+        first = repeated(builder, builder.trunc(span.start, vector.element), SEARCHED)
+        for lane in range(0, span.lanes, SEARCHED):
+            bits = builder.and_(builder.lshr(mask, WORD(lane)), WORD((1 << SEARCHED) - 1))
+            places = builder.add(_set_bits(builder, bits), builder.add(first, splat(vector, lane)))
+            store(builder, offset(builder, positions, 4, found.get()), places)
+            found.set(builder.add(found.get(), builder.ctpop(bits)))
     return found.get()
+
+
+def _as_integers(builder: ir.IRBuilder, values: ir.Value) -> ir.Value:
+    """A whole number below 2^52 is the low bits of its sum with that. AVX2 has no conversion to int64."""
+    vector, large = integers(8, values.type.count), splat(values.type, 2.0**52)
+    return builder.xor(builder.bitcast(builder.fadd(values, large), vector), builder.bitcast(large, vector))
 
 
 @primitive
@@ -81,9 +121,9 @@ def unravel(builder: ir.IRBuilder, positions: Any, count: Any, base: Any, *shape
             )
             outer = lanewise(builder, "trunc", builder.fdiv(rest.get(), size))
             inner = builder.fsub(rest.get(), builder.fmul(outer, size))
-            span.store(builder.add(result, builder.mul(d, gap)), builder.fptosi(inner, integers(8, PACKED)))
+            span.store(builder.add(result, builder.mul(d, gap)), _as_integers(builder, inner))
             rest.set(outer)
-        span.store(result, builder.fptosi(rest.get(), integers(8, PACKED)))
+        span.store(result, _as_integers(builder, rest.get()))
 
 
 @compiled
