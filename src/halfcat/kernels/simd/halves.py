@@ -4,7 +4,7 @@ from llvmlite import ir
 
 from halfcat.core.table import BFLOAT16, FLOAT16, FLOAT32
 from halfcat.jit.target import cpu, triple
-from halfcat.kernels.simd.vectors import floats, integers, splat
+from halfcat.kernels.simd.vectors import Variable, any_lane, floats, integers, splat
 
 # Without an instruction for it, LLVM converts halves by a library call that may not be linked.
 # Every aarch64 CPU has one, though LLVM may report no features there.
@@ -89,12 +89,15 @@ def narrow(builder: ir.IRBuilder, values: ir.Value, kind: int) -> ir.Value:
     size, sign = bits & 0x7FFFFFFF, bits >> 16 & 0x8000
     is_nan = size.test(">", FLOAT32_INFINITY)
     if kind == BFLOAT16:
-        result = (bits + 0x7FFF + (bits >> 16 & 1) >> 16).unless(is_nan, sign | 0x7FC0)
-    else:
-        # Adding 0.5 leaves a float16 subnormal, rounded by the CPU, in the low bits.
-        small = bits_of(builder, builder.fadd(size.as_floats(), splat(floats(lanes), 0.5))) & 0xFFFF
-        result = size - EXPONENT_GAP + 0xFFF + (size >> 13 & 1) >> 13
-        result = result.unless(size.test("<", FLOAT16_NORMAL), small)
-        result = result.unless(size.test(">=", FLOAT16_OVERFLOW), 0x7C00)
-        result = result.unless(is_nan, size >> 13 & 0x3FF | 0x7E00) | sign
+        nearest = bits + 0x7FFF + (bits >> 16 & 1) >> 16
+        halves = Variable(builder, builder.trunc(nearest.value, integers(2, lanes)))
+        with builder.if_then(any_lane(builder, builder.fcmp_unordered("uno", values, values)), likely=False):
+            halves.set(builder.trunc(nearest.unless(is_nan, sign | 0x7FC0).value, integers(2, lanes)))
+        return halves.get()
+    # Adding 0.5 leaves a float16 subnormal, rounded by the CPU, in the low bits.
+    small = bits_of(builder, builder.fadd(size.as_floats(), splat(floats(lanes), 0.5))) & 0xFFFF
+    result = size - EXPONENT_GAP + 0xFFF + (size >> 13 & 1) >> 13
+    result = result.unless(size.test("<", FLOAT16_NORMAL), small)
+    result = result.unless(size.test(">=", FLOAT16_OVERFLOW), 0x7C00)
+    result = result.unless(is_nan, size >> 13 & 0x3FF | 0x7E00) | sign
     return builder.trunc(result.value, integers(2, lanes))

@@ -14,6 +14,7 @@ from halfcat.kernels.simd.halves import narrow, widen
 from halfcat.kernels.simd.vectors import (
     LANES,
     READ_AHEAD,
+    REGISTER_BYTES,
     Variable,
     any_lane,
     doubles,
@@ -30,6 +31,8 @@ from halfcat.kernels.simd.vectors import (
 
 HALF, DOUBLE = ir.IntType(16), ir.DoubleType()
 SIGN = 0x8000
+#: AVX2 masks only 32-bit words, and LLVM would take 16-bit lanes one branch at a time.
+MASKS_HALVES = REGISTER_BYTES != 32
 INFINITY = {FLOAT16: 0x7C00, BFLOAT16: 0x7F80}
 
 
@@ -57,9 +60,15 @@ def rounded(builder: ir.IRBuilder, values: ir.Value, kind: int) -> ir.Value:
     return narrow(builder, values, kind)
 
 
+def _test_lanes(builder: ir.IRBuilder, operator: str, word: ir.Value, vector: ir.VectorType) -> ir.Value:
+    """The mask of the lanes whose numbers compare so with ``word``."""
+    bound = repeated(builder, builder.trunc(word, vector.element), vector.count)
+    return builder.icmp_signed(operator, ir.Constant(vector, list(range(vector.count))), bound)
+
+
 @dataclass
 class Span:
-    """The elements of a row from ``start`` that fill one vector, or those of them that ``mask`` sets."""
+    """The elements of a row from ``start`` that fill one vector, or the first few, which ``mask`` sets."""
 
     builder: ir.IRBuilder
     start: ir.Value
@@ -76,14 +85,30 @@ class Span:
         vector = ir.VectorType(element, self.lanes)
         if self.mask is None:
             return load(self.builder, address, vector)
-        return masked_load(self.builder, address, vector, self.mask, filler)
+        if element != HALF or MASKS_HALVES:
+            return masked_load(self.builder, address, vector, self.mask, filler)
+        builder, (pairs, last) = self.builder, self._pairs_and_last()
+        words = masked_load(builder, address, integers(4, self.lanes // 2), pairs, int(filler) * 0x10001)
+        value = repeated(builder, load(builder, offset(builder, address, 2, last), HALF), self.lanes)
+        return builder.select(_test_lanes(builder, "==", last, vector), value, builder.bitcast(words, vector))
 
     def store(self, row: ir.Value, value: ir.Value) -> None:
         address = self.address(row, value.type.element)
         if self.mask is None:
             store(self.builder, address, value)
-        else:
+        elif value.type.element != HALF or MASKS_HALVES:
             masked_store(self.builder, address, value, self.mask)
+        else:
+            builder, (pairs, last) = self.builder, self._pairs_and_last()
+            masked_store(builder, address, builder.bitcast(value, integers(4, self.lanes // 2)), pairs)
+            store(builder, offset(builder, address, 2, last), builder.extract_element(value, last))
+
+    def _pairs_and_last(self) -> tuple[ir.Value, ir.Value]:
+        """The mask of the 32-bit words that the elements fill, and the last element's lane."""
+        builder = self.builder
+        count = builder.zext(builder.ctpop(builder.bitcast(self.mask, ir.IntType(self.lanes))), WORD)
+        pairs = _test_lanes(builder, "<", builder.lshr(count, WORD(1)), integers(4, self.lanes // 2))
+        return pairs, builder.sub(count, WORD(1))
 
 
 def stream_if(span: Span, wanted: ir.Value, row: ir.Value, value: ir.Value) -> None:
