@@ -19,7 +19,7 @@ from support import (
 import halfcat as hc
 from halfcat import pad_stack
 from halfcat.core.table import MAX_RANK
-from halfcat.kernels.cpu.schedule import STREAM_BYTES
+from halfcat.kernels.cpu.schedule import COLD_BYTES, STREAM_BYTES
 
 pytestmark = pytest.mark.usefixtures("kernels_only")
 
@@ -95,7 +95,7 @@ def test_short_rows_of_any_spacing(seed):
 @pytest.mark.filterwarnings("ignore:.*encountered in cast")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_large_joins_of_narrow_pieces(seed):
-    """Those that are put together in bands."""
+    """Those that are put together in strips, and streamed."""
     rng = np.random.default_rng([9, seed])
     source, target = rng.choice([("u1", "u1"), ("f2", "f2"), ("f2", "f2"), ("f4", "f2"), ("i8", "i8")])
     widths = rng.integers(1, rng.choice([4, 40, 400]), rng.choice([2, 3, 9, 60][2 * (seed % 4 == 3) :]))
@@ -107,6 +107,35 @@ def test_large_joins_of_narrow_pieces(seed):
     inputs = [fenced(rng, laid_out(rng, NumPy, (rows, middle, width), source, layout)[0]) for width in widths]
     expected = np.ascontiguousarray(np.concatenate(inputs, 2, dtype=target))
     assert_same(hc.cat(inputs, 2, out=fenced(rng, np.zeros_like(expected))), expected)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_narrow_pieces_spill_over_nothing(seed):
+    """Short runs are padded and tiles are copied in strips, in joins and in cuts, beside memory that stays."""
+    rng = np.random.default_rng([11, seed])
+    for nbytes, count in ((300_000, 3), (COLD_BYTES, 7), (COLD_BYTES, 300)):
+        dtype, middle = np.dtype(rng.choice(["u1", "i2", "i4"])), int(rng.choice([1, 1, 5]))
+        widths = rng.integers(1, rng.choice([8, 70]), count).tolist()
+        shape = (nbytes // (middle * sum(widths) * dtype.itemsize) + 2, middle)
+        inputs = [fenced(rng, rng.integers(0, 100, (*shape, width), dtype)) for width in widths]
+        around = fenced(rng, np.full((*shape, sum(widths) + rng.choice([0, 3])), 101, dtype))
+        expected, part = around.copy(), np.s_[..., : sum(widths)]
+        expected[part] = np.concatenate(inputs, 2)
+        hc.cat(inputs, 2, out=around[part])
+        assert_same(around, expected)
+        pieces = hc.split(around[part], widths, 2, out=[fenced(rng, np.zeros_like(x)) for x in inputs])
+        assert all(map(np.array_equal, pieces, inputs))
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i2", "i8"])
+def test_transposes_into_rows_of_whole_cache_lines(dtype):
+    """Rows a power of two apart are streamed, if they are aligned."""
+    rng = np.random.default_rng(12)
+    x = fenced(rng, rng.integers(0, 100, (2048, 1101), dtype)).T
+    for start in (0, 1):
+        memory = np.zeros(x.size + 128, dtype)
+        out = memory[-memory.ctypes.data % 64 // x.itemsize + start :][: x.size].reshape(x.shape)
+        assert_same(hc.cat([x], out=out), np.ascontiguousarray(x))
 
 
 def test_strided_work_past_two_billion_elements():

@@ -26,7 +26,7 @@ from halfcat.kernels.cpu.state import (
     Job,
     Kernels,
 )
-from halfcat.kernels.simd.vectors import LANES
+from halfcat.kernels.simd.vectors import CACHE_LINE, LANES, SHUFFLE_BYTES
 
 #: The most short rows or columns that are shuffled as one packed stream.
 MAX_PACKED = 8
@@ -63,10 +63,12 @@ def move_key(
     if target_col != width or width > 8:
         return RUNS
     if source_row == width and (source_col != width or family != TRANSPOSE) and imin(rows, cols) > 1:
-        lanes = udiv(64, width)
+        lanes = udiv(CACHE_LINE, width)
         height = imin(floor_power_of_two(rows), udiv(SQUARE_BYTES, width))
         breadth = imin(floor_power_of_two(cols), udiv(SQUARE_BYTES, width))
         packed = PACKED_NEITHER
+        if target_row % CACHE_LINE == 0 and cols >= lanes:  # whole lines, which can be streamed
+            height, breadth = imin(height, imin(udiv(SHUFFLE_BYTES, width), ENOUGH_ROWS)), lanes
         if cols <= MAX_PACKED and target_row == cols * width and rows >= lanes:
             height, breadth, packed = lanes, cols, PACKED_TARGET
         elif rows <= MAX_PACKED and source_col == rows * width and cols >= lanes:

@@ -7,15 +7,18 @@ from halfcat.core.build import new_axes, simplify
 from halfcat.core.table import WIDTH_MASK, PieceLayout
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to
-from halfcat.jit.system import atomic_or, call, ceil_div, imax, imin, memcpy, prefetch, udiv
+from halfcat.jit.system import atomic_or, call, ceil_div, imax, imin, memcpy, udiv
 from halfcat.kernels.cpu.choice import the_kernels
+from halfcat.kernels.cpu.copy.permutes import is_permuted
+from halfcat.kernels.cpu.copy.runs import padded_run
 from halfcat.kernels.cpu.schedule import STAGED_BYTES, schedule
 from halfcat.kernels.cpu.state import STREAMED_RUN, CopyBlock, Job
-from halfcat.kernels.cpu.tiles import LONG_BAND_BYTES
+from halfcat.kernels.cpu.strips import ListedCall, copy_strips, list_call, new_block, prefetch_runs
+from halfcat.kernels.cpu.tiles import MAX_LISTED
 from halfcat.kernels.simd.vectors import CACHE_LINE
 
-as_job, new_block, new_scratch = pointer_to(Job), on_stack(CopyBlock), on_stack(c_uint8, STAGED_BYTES)
-new_band = on_stack(c_uint8, LONG_BAND_BYTES)
+as_job, new_scratch = pointer_to(Job), on_stack(c_uint8, STAGED_BYTES)
+new_calls = on_stack(ListedCall, MAX_LISTED)
 
 
 @compiled
@@ -43,23 +46,26 @@ def staged_cast(block: CopyBlock, layout: PieceLayout) -> int:
 
 
 @compiled
-def fetch(start: int, count: int, step: int, nbytes: int) -> None:
-    """Start loading ``count`` runs of ``nbytes``, which lie ``step`` bytes apart."""
-    if 0 <= step < nbytes + CACHE_LINE:
-        count, nbytes = 1, count * step
-    for i in range(count):
-        for line in range(0, nbytes, CACHE_LINE):
-            prefetch(start + i * step + line)
+def may_spill(job: Job, layout: PieceLayout, corner: Any) -> bool:
+    """Whether a join may pad a piece's runs in the tile at ``corner``.
+
+    A padded run reads on into the next row, which the last row lacks, and writes over later pieces.
+    """
+    table, rows = job.table, layout.dims[layout.rows]
+    if table.cut or table.fill or layout.cols != table.axis:
+        return False
+    is_last = corner[layout.rows] + job.tile[layout.rows] >= rows.size
+    return not is_last and not is_permuted(table.whole.dims[layout.rows].stride, rows.stride)
 
 
 @compiled
-def copy_box(job: Job, number: int, band: int) -> int:
-    """Copy the part of every piece that lies in one tile, or in one band by way of the scratch ``band``."""
+def copy_tile(address: int, number: int) -> int:
+    """Copy the part of every piece that lies in one tile of a job."""
+    job = as_job(address)
     table = job.table
     rank, axis, cut, whole, pieces = table.rank, table.axis, table.cut, table.whole.dims, table.pieces
     corner, sizes, index, block = new_axes(), new_axes(), new_axes(), new_block()
-    block.width, block.stream = table.whole.dtype_code & WIDTH_MASK, 0 if band else job.stream
-    block.distant = 0 if band and not job.interleaved else job.distant
+    block.width, block.stream, block.distant = table.whole.dtype_code & WIDTH_MASK, job.stream, job.distant
     origin, runs = table.address, the_kernels().addresses[0]
     for d in range(rank - 1, -1, -1):
         tiles = ceil_div(whole[d].size, job.tile[d]) if number else 1
@@ -67,7 +73,10 @@ def copy_box(job: Job, number: int, band: int) -> int:
         corner[d], index[d], number = (number - rest * tiles) * job.tile[d], 0, rest
         sizes[d] = imin(job.tile[d], whole[d].size - corner[d])
         origin += corner[d] * whole[d].stride
-    sizes[rank] = 1
+    lead, calls, listed, length = job.lead, new_calls(), 0, 0
+    if 0 < job.strip <= sizes[lead]:  # the loop below then lists the calls of the first strip
+        length, sizes[lead] = sizes[lead], job.strip
+    sizes[rank], corner[rank] = 1, 0
     low, high, whole_step = corner[axis], corner[axis] + sizes[axis], whole[axis].stride
 
     first, end = 0, table.count
@@ -76,8 +85,8 @@ def copy_box(job: Job, number: int, band: int) -> int:
         passed = pieces[middle].start + pieces[middle].extent <= low
         first, end = (middle + 1, end) if passed else (first, middle)
 
-    flags = known = shift = outer = missed = plain = 0
-    base, lead = band if band else origin, job.lead
+    flags = known = shift = outer = missed = plain = spills = 0
+    dense = job.dense
     for i in range(first, table.count):
         piece = pieces[i]
         if piece.start >= high:
@@ -88,17 +97,19 @@ def copy_box(job: Job, number: int, band: int) -> int:
             known, shift, outer, missed = address_of(layout), 0, 0, 0
             for d in range(rank):
                 if d != axis:
-                    sizes[d] = imin(job.tile[d], dims[d].size - corner[d])
+                    side = job.strip if length and d == lead else job.tile[d]
+                    sizes[d] = imin(side, dims[d].size - corner[d])
                     shift, missed = shift + corner[d] * dims[d].stride, missed | (sizes[d] <= 0)
                 outer |= d != rows and d != cols and dims[d].size > 1
             target, source = (dims, whole) if cut else (whole, dims)
             block.target_row, block.target_col = target[rows].stride, target[cols].stride
             block.source_row, block.source_col = source[rows].stride, source[cols].stride
-            plain = rank == 1 and layout.kernel == runs and dims[axis].stride == whole_step == block.width
+            in_runs = layout.kernel == runs and dims[axis].stride == whole_step == block.width
+            plain, spills = in_runs and rank == 1, in_runs and may_spill(job, layout, corner)
         if missed:
             continue
         start = imax(piece.start, low)
-        in_whole, in_piece = base + layout.offset + (start - low) * whole_step, shift
+        in_whole, in_piece = origin + layout.offset + (start - low) * whole_step, shift
         if job.interleaved:
             if cut:
                 block.target_row = address_of(piece)
@@ -108,20 +119,27 @@ def copy_box(job: Job, number: int, band: int) -> int:
             sizes[axis] = imin(piece.start + piece.extent, high) - start
             in_piece += piece.address + (start - piece.start) * dims[axis].stride
             if job.ahead and i + job.ahead < table.count:
-                fetch(pieces[i + job.ahead].address + shift, 1, job.fetched, job.fetched)
+                prefetch_runs(pieces[i + job.ahead].address + shift, 1, 0, job.fetched)
             nbytes = sizes[axis] * whole_step
             if plain and nbytes < STREAMED_RUN:  # the call of a kernel would cost more than the copy
                 memcpy(in_piece if cut else in_whole, in_whole if cut else in_piece, nbytes)
                 continue
-            if band:  # what the next band takes of this piece
-                step, reach = dims[lead].stride, sizes[cols] * block.source_col
-                reach = imin(reach * (sizes[rows] if rows != lead else 1), 2 * whole[lead].stride)
-                fetch(in_piece + sizes[lead] * step, sizes[lead], step, reach)
         block.rows, block.cols = sizes[rows], sizes[cols]
+        if spills and block.cols * block.width < CACHE_LINE:
+            padded = padded_run(block.cols)
+            if start + padded <= high and (padded - block.cols) * block.width <= block.source_row:
+                block.cols = padded
         d = 0
         while d >= 0:
             block.target, block.source = (in_piece, in_whole) if cut else (in_whole, in_piece)
-            flags |= staged_cast(block, layout) if layout.gather else call(layout.kernel, block)
+            if not length:
+                flags |= staged_cast(block, layout) if layout.gather else call(layout.kernel, block)
+            else:
+                if listed == MAX_LISTED:
+                    flags |= copy_strips(job, calls, listed, length, 0)
+                    listed = dense = 0
+                list_call(calls[listed], job, block, layout.kernel, dims[lead].stride)
+                listed += 1
             d = rank - 1 if outer else -1
             while d >= 0:  # count through the axes that the kernel does not loop over
                 if d != rows and d != cols:
@@ -133,22 +151,8 @@ def copy_box(job: Job, number: int, band: int) -> int:
                 d -= 1
         if job.interleaved:
             break
-    if band:
-        block.target, block.source, block.target_col, block.source_col = origin, band, 1, 1
-        block.rows, block.cols, block.width, block.stream = 1, sizes[lead] * whole[lead].stride, 1, 1
-        call(runs, block)
-    return flags
-
-
-@compiled
-def copy_tile(address: int, number: int) -> int:
-    job, flags = as_job(address), 0
-    band, first, end = 0, number, number + 1
-    if job.bands:
-        band, first = address_of(new_band()), number * job.batch
-        end = imin(first + job.batch, job.bands)
-    for box in range(first, end):
-        flags |= copy_box(job, box, band)
+    if listed:
+        flags |= copy_strips(job, calls, listed, length, origin if dense else 0)
     if flags:
         atomic_or(job.flags, flags)
     return 0

@@ -15,10 +15,12 @@ from halfcat.kernels.cpu.choice import (
 )
 from halfcat.kernels.cpu.state import STREAMED_RUN, Job
 from halfcat.kernels.cpu.tiles import (
+    FEW_PIECES,
+    HUGE_TILE_BYTES,
     LARGE_TILE_BYTES,
     SMALL_TILE_BYTES,
     VISIT_BYTES,
-    shape_bands,
+    shape_strips,
     shape_tiles,
 )
 
@@ -30,8 +32,11 @@ THREAD_BYTES = 256 * 1024
 RUN_COST = 32
 #: From this size the result would not stay in cache, so it is streamed past it.
 STREAM_BYTES = 32 * 1024 * 1024
-#: From this much work, pieces and their rows are unlikely to be in cache, so they are fetched ahead.
+#: From this much work, pieces and their rows are unlikely to be in cache, so they are prefetched.
 PREFETCH_BYTES = 2 * 1024 * 1024
+#: Narrow pieces are copied in strips from this size, and sooner if their runs are as short as this, since
+#: each cache line of the whole is then loaded for many of them.
+COLD_BYTES, SHARED_RUN = 6 * 1024 * 1024, 16
 
 
 @compiled
@@ -48,8 +53,8 @@ def schedule(job: Job) -> int:
     budget = udiv(imax(imin(job.bytes >> 3, LARGE_TILE_BYTES), SMALL_TILE_BYTES), width)
 
     job.stream, job.distant = job.bytes >= STREAM_BYTES, job.bytes > PREFETCH_BYTES
-    job.bands, job.ahead = 0, 0
-    banded = job.stream and not table.cut and not table.fill
+    job.strip = job.lead = job.dense = job.ahead = 0
+    in_strips = job.distant and not table.fill
     shortest_run, widest, missing, at = job.bytes, width, 0, table.layouts
     while at < table.layouts_end:
         layout = as_layout(at)
@@ -58,11 +63,11 @@ def schedule(job: Job) -> int:
         missing = imin(missing, imin(layout.kernel, layout.gather))
         widest = imax(widest, layout.dtype_code & WIDTH_MASK)
         if layout.gather:
-            budget, banded = imin(budget, udiv(STAGED_BYTES, widest)), False
-        # Fetching ahead loses where a piece's rows lie far apart, each on a page of its own.
-        banded &= abs(layout.dims[layout.rows].stride) <= 2 * whole[layout.rows].stride
+            budget, in_strips = imin(budget, udiv(STAGED_BYTES, widest)), False
+        # Rows that lie far apart in a piece are better left to the kernel's own prefetching.
+        in_strips &= abs(layout.dims[layout.rows].stride) <= 2 * abs(whole[layout.rows].stride)
         if manner == CROSSED:  # an interleave of few pieces streams by itself
-            banded &= job.interleaved and table.count > MAX_PACKED
+            in_strips &= job.interleaved and table.count > MAX_PACKED
         if manner == CONTIGUOUS:
             shortest_run = imin(shortest_run, imax(layout.dims[layout.cols].size, 1) * width)
         elif layout.cols != table.rank:
@@ -72,9 +77,15 @@ def schedule(job: Job) -> int:
     most_threads = udiv(2 * work, THREAD_BYTES)  # below this, moving memory between cores costs more
     work += udiv(job.bytes, shortest_run) * RUN_COST + udiv(job.bytes, width) * (widest - width)
     job.threads = imax(imin(udiv(work, THREAD_BYTES), most_threads), 1)
-    if not (banded and shortest_run < STREAMED_RUN and shape_bands(job)):
-        job.fetched = shape_tiles(job, budget)
-        if job.fetched <= 2 * VISIT_BYTES and work > PREFETCH_BYTES:
-            job.ahead = ceil_div(VISIT_BYTES, job.fetched)
+    # Where the CPU can prefetch the pieces, or they are likely to be in cache, strips only add calls.
+    is_slow = job.bytes >= COLD_BYTES or shortest_run <= SHARED_RUN or job.interleaved
+    in_strips &= shortest_run < STREAMED_RUN and (job.stream or (is_slow and table.count > FEW_PIECES))
+    if in_strips:  # the tile need not stay in cache, and a longer one spends less on listing its calls
+        budget = imax(budget, udiv(imin(job.bytes >> 5, HUGE_TILE_BYTES), width))
+    job.fetched = shape_tiles(job, budget)
+    if in_strips:
+        shape_strips(job)
+    if not job.strip and job.fetched <= 2 * VISIT_BYTES and work > PREFETCH_BYTES:
+        job.ahead = ceil_div(VISIT_BYTES, job.fetched)
     job.skip_jit &= missing != 0 and use_generic_kernel(job.bytes)
     return -missing

@@ -19,8 +19,6 @@ PACKED_NEITHER, PACKED_SOURCE, PACKED_TARGET = range(3)
 
 #: From this length a run is streamed even though its ragged ends go through the cache.
 STREAMED_RUN = 1024
-#: DtypeTable that LINE and CONVERT handle in one step.
-LANES = 32
 
 # What a cast met, numbered as NumPy numbers its floating-point errors.
 OVERFLOW, UNDERFLOW, INVALID = 2, 4, 8
@@ -46,7 +44,9 @@ class Job(Structure):
         *words("like_numpy"),  # set by the caller if casts need NumPy's rounding, NaNs and errors
         *words("interleaved"),  # one kernel call spans many pieces
         *words("stream"),  # long runs bypass the cache
-        *words("bands", "batch", "lead"),  # see `schedule.shape_bands`; `bands` is 0 if there are none
+        *words("strip", "lead"),  # a strip is `strip` indices of the axis `lead`; without strips, both are 0
+        *words("strip_ahead"),  # how many indices of `lead` ahead the strips are prefetched
+        *words("dense"),  # each strip is one run of the whole
         *words("distant"),  # as in a CopyBlock
         *words("ahead", "fetched"),  # how many pieces ahead to prefetch, and how many bytes of each
         ("flags", Atomic),

@@ -11,37 +11,50 @@ from halfcat.kernels.simd.vectors import CACHE_LINE
 SMALL_TILE_BYTES, LARGE_TILE_BYTES = 128 * 1024, 256 * 1024
 #: Bytes of one piece that a tile should hold, to be worth the call of a kernel.
 VISIT_BYTES = 2048
-#: Bounds on a band, and what it should hold of each piece. Short ones overlap reading with writing better,
-#: and long ones spend less on calls.
-SHORT_BAND_BYTES, LONG_BAND_BYTES, BAND_VISIT_BYTES = 4 * 1024, 32 * 1024, 512
+#: The bound on a tile that is copied in strips.
+HUGE_TILE_BYTES = 1024 * 1024
+#: What a strip should hold in all, for each kernel call, and for each if the result is streamed. Short strips
+#: overlap reading with writing better, and long ones spend less on calls.
+STRIP_BYTES, CALL_BYTES, STREAMED_CALL_BYTES = 4 * 1024, 768, 256
+#: The stack space for a strip that is streamed, and the most kernel calls that are listed at once.
+MAX_STRIP_BYTES, MAX_LISTED = 64 * 1024, 128
+#: The CPU's own prefetcher follows this many pieces better than prefetch instructions do.
+FEW_PIECES = 4
 
 
 @compiled
-def shape_bands(job: Job) -> bool:
-    """Cut a dense whole into bands, if it can be: runs of it that cross every piece, ``batch`` to a tile.
-
-    Pieces too narrow to be streamed are put together in cache a band at a time, and the band is streamed.
-    Bands span the axes inside ``lead``. ``job.tile`` is then the shape of a band.
-    """
-    table, tile, whole = job.table, job.tile, job.table.whole.dims
-    wanted = imin(imax(table.count * BAND_VISIT_BYTES, SHORT_BAND_BYTES), LONG_BAND_BYTES >> 1)
-    lead, nbytes = table.rank - 1, table.whole.dtype_code & WIDTH_MASK
-    while lead and whole[lead].stride == nbytes:
-        if lead < table.axis and nbytes * whole[lead].size > wanted:
-            break
-        lead, nbytes = lead - 1, nbytes * whole[lead].size
-    step = (
-        CACHE_LINE if job.interleaved else ceil_div(CACHE_LINE, nbytes & -nbytes)
-    )  # whole vectors, or whole lines
-    length = imin(ceil_div(wanted, nbytes * step) * step, udiv(LONG_BAND_BYTES, nbytes))
-    if whole[lead].stride != nbytes or lead >= table.axis or length * nbytes < table.count * CACHE_LINE * 2:
-        return False
-    job.bands, job.lead, job.batch = 1, lead, udiv(LARGE_TILE_BYTES, length * nbytes)
-    for d in range(table.rank):
-        tile[d] = 1 if d < lead else length if d == lead else whole[d].size
-        job.bands *= ceil_div(whole[d].size, tile[d])
-    job.tiles = ceil_div(job.bands, job.batch)
-    return True
+def shape_strips(job: Job) -> None:
+    """Divide the tiles into strips along their outermost axis, if they are long enough for two."""
+    table, tile, whole, layout = job.table, job.tile, job.table.whole.dims, job.table.pieces[0].layout
+    lead = 0
+    while lead < table.axis and tile[lead] == 1:
+        lead += 1
+    if lead >= table.axis:
+        return
+    calls = 1 if job.interleaved else ceil_div(table.count * tile[table.axis], whole[table.axis].size)
+    nbytes, dense = table.whole.dtype_code & WIDTH_MASK, True  # of one index of `lead`
+    for d in range(table.rank - 1, lead, -1):
+        dense &= tile[d] == whole[d].size and whole[d].stride == nbytes
+        nbytes *= tile[d]
+        calls *= 1 if d == layout.rows or d == layout.cols or d == table.axis else tile[d]
+    wanted = imax(calls * (STREAMED_CALL_BYTES if job.stream else CALL_BYTES), STRIP_BYTES)
+    if job.stream and calls <= MAX_LISTED:
+        wanted = imin(wanted, MAX_STRIP_BYTES)
+    strip = imax(udiv(wanted, nbytes), 1)
+    # An interleave takes whole vectors, and a stream whole cache lines.
+    unit = CACHE_LINE if job.interleaved else ceil_div(CACHE_LINE, nbytes & -nbytes)
+    if job.interleaved or (job.stream and unit * nbytes <= MAX_STRIP_BYTES):
+        strip = imax(strip - strip % unit, unit)
+    if 2 * strip > tile[lead]:
+        return
+    job.strip, job.lead, job.strip_ahead = strip, lead, strip << job.stream
+    job.dense = (
+        dense and whole[lead].stride == nbytes and (strip * nbytes <= MAX_STRIP_BYTES or not job.stream)
+    )
+    if tile[lead] < whole[lead].size:
+        job.tiles = udiv(job.tiles, ceil_div(whole[lead].size, tile[lead]))
+        tile[lead] -= tile[lead] % strip
+        job.tiles *= ceil_div(whole[lead].size, tile[lead])
 
 
 @compiled

@@ -19,6 +19,8 @@ READ_AHEAD = 2048
 #: Elements that a vector kernel handles in one step.
 LANES = 32
 REGISTER_BYTES = 64 if "+avx512bw" in cpu()[1] else 32 if "+avx2" in cpu()[1] else 16
+#: One instruction shuffles two registers within parts of this size. Crossing the parts takes several.
+SHUFFLE_BYTES = 64 if REGISTER_BYTES == 64 else 16
 
 
 def integers(width: int, lanes: int) -> ir.VectorType:

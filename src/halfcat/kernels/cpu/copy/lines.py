@@ -37,13 +37,16 @@ def along_rows(step: Any, target_width: int, source_step: int) -> list[Any]:
                 for col in range(cols):
                     flags |= one(target + col * target_width, source + col * source_step, 0)
                 continue
-            # In a long row, the second step starts on a cache line of the target.
-            col = (-target & CACHE_LINE - 1) // target_width if cols * target_width >= STREAMED_RUN else 0
-            stream = block.stream & is_streamed(target, cols * target_width)
-            for head in range(0, col, LANES):
-                flags |= many(target + head * target_width, source + head * source_step, 0)
+            col = first = last = 0
+            if cols * target_width >= STREAMED_RUN:  # the second step starts on a cache line of the target
+                col = (-target & CACHE_LINE - 1) // target_width
+                for head in range(0, col, LANES):
+                    flags |= many(target + head * target_width, source + head * source_step, 0)
+            if block.stream and is_streamed(target, cols * target_width):
+                # A line that gets both kinds of store is very slow, so a step beside a ragged end is plain.
+                first, last = col + LANES * (col > 0), cols - LANES * ((cols - col) % LANES > 0)
             while col < cols:
-                at = imin(col, cols - LANES)
+                at, stream = imin(col, cols - LANES), col + LANES <= last and col >= first
                 flags |= many(target + at * target_width, source + at * source_step, stream)
                 col += LANES
         return flags

@@ -43,8 +43,8 @@ def _pattern(builder: ir.IRBuilder, *numbers: ir.Value) -> tuple[ir.Value, ir.Va
     within = builder.sub(places, builder.mul(row, target_row))
     shift = builder.trunc(builder.cttz(numbers[5], ir.IntType(1)(0)), _SHORTS.element)
     col = builder.lshr(within, repeated(builder, shift, WINDOW))
-    dtype_code = builder.add(builder.mul(row, source_row), builder.mul(col, source_col))
-    picks = builder.add(builder.sub(dtype_code, low), builder.sub(within, builder.mul(col, width)))
+    element = builder.add(builder.mul(row, source_row), builder.mul(col, source_col))
+    picks = builder.add(builder.sub(element, low), builder.sub(within, builder.mul(col, width)))
     written = builder.and_(builder.icmp_unsigned("<", row, rows), builder.icmp_unsigned("<", within, nbytes))
     return builder.trunc(picks, _BYTES), written
 
@@ -84,6 +84,12 @@ def _sweep(wide: bool) -> Any:
 
 
 _narrow, _wide = _sweep(False), _sweep(True)
+
+
+@compiled
+def is_permuted(target_row: int, source_row: int) -> bool:
+    """Whether runs that lie so far apart are worth passing to ``permuted``."""
+    return HAS_PERMUTES and target_row <= WINDOW // 2 and abs(source_row) <= WINDOW
 
 
 @compiled

@@ -1,6 +1,5 @@
 """Compiled: the kernel that copies any block, as runs of bytes."""
 
-from collections.abc import Iterator, Sequence
 from typing import Any
 
 from llvmlite import ir
@@ -8,23 +7,28 @@ from numba.core import cgutils
 
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, pointer_to, primitive
-from halfcat.jit.system import ceil_div, imin, memcpy, prefetch
-from halfcat.kernels.cpu.copy.permutes import WINDOW, permuted
+from halfcat.jit.system import ceil_div, floor_power_of_two, imin, memcpy, prefetch
+from halfcat.kernels.cpu.copy.permutes import is_permuted, permuted
 from halfcat.kernels.cpu.state import STREAMED_RUN, CopyBlock
 from halfcat.kernels.simd.vectors import (
     CACHE_LINE,
     READ_AHEAD,
+    Variable,
     integers,
     load,
     store,
 )
 
+#: The longest run that `short_runs` moves.
+SHORT_RUN = 2 * CACHE_LINE
 #: From this length a run is worth the call and start-up of memcpy.
 LONG_RUN = 2048
 #: From this length a run of whole cache lines is streamed. Shorter ones scatter memory's write bursts.
 STREAMED_LINES = 256
 #: A loop over fewer elements than this costs more than a pass over the block for each of them.
 FEW = 6
+#: Short runs in one turn of a loop, since a CPU moves more of them in a cycle than it takes branches.
+UNROLL = 4
 
 as_block = pointer_to(CopyBlock)
 
@@ -48,31 +52,47 @@ def short_runs(
     ``loops`` are a count and the two steps, for the outer loop and then for the inner one.
     """
 
-    def each(addresses: Sequence[ir.Value], count: ir.Value, *steps: ir.Value) -> Iterator[list[ir.Value]]:
-        with cgutils.for_range(builder, count) as loop:
-            yield [
-                builder.add(at, builder.mul(loop.index, step))
-                for at, step in zip(addresses, steps, strict=True)
-            ]
+    rows, target_row, source_row, count, target_step, source_step = loops
+    whole = builder.and_(count, WORD(-UNROLL))
 
-    done = builder.append_basic_block()
-    for size in (1, 2, 4, 8, 16, 32, 64):
-        vector, last = integers(1, size), builder.sub(nbytes, WORD(size))
-        for fits, starts in (("==", [WORD(0)]), ("<", [WORD(0), last]))[: 1 if size == 1 else 2]:
-            bound = size if fits == "==" else 2 * size + (size == 64)
-            with builder.if_then(builder.icmp_signed(fits, nbytes, WORD(bound))):
-                for row in each((target, source), *loops[:3]):
-                    for to, start in each(row, *loops[3:]):
+    def move_all(vector: ir.VectorType, starts: list[ir.Value]) -> None:
+        with cgutils.for_range(builder, rows) as outer:
+            to = Variable(builder, builder.add(target, builder.mul(outer.index, target_row)))
+            start = Variable(builder, builder.add(source, builder.mul(outer.index, source_row)))
+            for first, end, unroll in ((WORD(0), whole, UNROLL), (whole, count, 1)):
+                with cgutils.for_range_slice(builder, first, end, WORD(unroll)):
+                    for _ in range(unroll):
                         for at in starts:
-                            store(builder, builder.add(to, at), load(builder, builder.add(start, at), vector))
-                builder.branch(done)
-    builder.branch(done)
+                            value = load(builder, builder.add(start.get(), at), vector)
+                            store(builder, builder.add(to.get(), at), value)
+                        to.set(builder.add(to.get(), target_step))
+                        start.set(builder.add(start.get(), source_step))
+
+    # A case for each power of two, and one for the lengths between it and the next.
+    done = builder.append_basic_block()
+    bits = builder.sub(WORD(64), builder.ctlz(builder.sub(nbytes, WORD(1)), ir.IntType(1)(0)))
+    is_power = builder.zext(builder.icmp_unsigned("==", builder.shl(WORD(1), bits), nbytes), WORD)
+    switch = builder.switch(builder.add(builder.add(bits, bits), is_power), done)
+    for log in range(SHORT_RUN.bit_length()):
+        for exact in (1, 0)[: 1 + (log > 1)]:
+            case, size = builder.append_basic_block(), min(1 << log + exact - 1, CACHE_LINE)
+            switch.add_case(WORD(2 * log + exact), case)
+            builder.position_at_end(case)
+            starts = [WORD(0)] if size == 1 << log else [WORD(0), builder.sub(nbytes, WORD(size))]
+            move_all(integers(1, size), starts)
+            builder.branch(done)
     builder.position_at_end(done)
 
 
 @compiled
 def is_streamed(target: int, nbytes: int) -> bool:
     return nbytes >= STREAMED_RUN or (nbytes >= STREAMED_LINES and (target | nbytes) % CACHE_LINE == 0)
+
+
+@compiled
+def padded_run(nbytes: int) -> int:
+    """The next power of two. A run of that length takes one move in place of two."""
+    return floor_power_of_two(2 * nbytes - 1)
 
 
 @compiled
@@ -95,25 +115,19 @@ def runs(address: int) -> int:
         count, repeats = repeats, count
         target_step, target_skip = target_skip, target_step
         source_step, source_skip = source_skip, source_step
-    if nbytes <= 2 * CACHE_LINE:
-        done = 0
-        while done < repeats and target_step <= WINDOW // 2:
-            target, source = block.target + done * target_skip, block.source + done * source_skip
+    if nbytes <= SHORT_RUN:
+        to, start, done = block.target, block.source, 0
+        while done < repeats and is_permuted(target_step, source_step):
+            target, source = to + done * target_skip, start + done * source_skip
             if not permuted(target, source, count, target_step, source_step, nbytes, 1, 1):
                 break
             done += 1
-        if not done:
-            short_runs(
-                block.target,
-                block.source,
-                nbytes,
-                repeats,
-                target_skip,
-                source_skip,
-                count,
-                target_step,
-                source_step,
-            )
+        # In a dense target, every run but the last may be padded, since the next one is written over that.
+        size = padded_run(nbytes) if target_step == nbytes <= imin(source_step, CACHE_LINE) else nbytes
+        while count and not done:
+            some = count if size == nbytes else count - 1
+            short_runs(to, start, size, repeats, target_skip, source_skip, some, target_step, source_step)
+            to, start, count, size = to + some * target_step, start + some * source_step, count - some, nbytes
         return 0
     last, stream = nbytes - CACHE_LINE, block.stream & is_streamed(block.target | target_step, nbytes)
     ahead = ceil_div(READ_AHEAD, nbytes) if block.distant and count > 1 else 0
@@ -127,12 +141,17 @@ def runs(address: int) -> int:
             memcpy(target, source, nbytes)
             continue
         at = -target & CACHE_LINE - 1
-        if at:
-            move_line(target, source)
-        if stream:
+        if stream:  # a line that gets both streaming and plain stores is very slow, so the ends are exact
+            if at:
+                memcpy(target, source, at)
             while at <= last:
                 stream_line(target + at, source + at)
                 at += CACHE_LINE
+            if at < nbytes:
+                memcpy(target + at, source + at, nbytes - at)
+            continue
+        if at:
+            move_line(target, source)
         while at <= last:
             move_line(target + at, source + at)
             at += CACHE_LINE

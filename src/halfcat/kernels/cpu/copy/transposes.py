@@ -1,5 +1,6 @@
 """Compiled: kernels that transpose in registers, within a piece or across many."""
 
+from itertools import accumulate
 from typing import Any
 
 from llvmlite import ir
@@ -19,7 +20,10 @@ from halfcat.kernels.cpu.state import (
     CopyBlock,
 )
 from halfcat.kernels.simd.vectors import (
+    CACHE_LINE,
     REGISTER_BYTES,
+    SHUFFLE_BYTES,
+    concatenate,
     integers,
     load,
     offset,
@@ -29,78 +33,127 @@ from halfcat.kernels.simd.vectors import (
     store_all,
 )
 
-#: Bytes that an interleave fetches ahead in each piece. Trades waiting against room in the first cache.
-PIECE_AHEAD = 256
+#: Bytes that an interleave prefetches ahead in each piece, and a transposition in each row and column.
+#: They trade waiting against room in the first-level cache.
+PIECE_AHEAD, LINE_AHEAD = 256, 128
 #: The side of the small square that a transposition falls back on.
 THIN = 4
+#: Rows that lie a multiple of this apart evict each other from the cache, so they are better streamed.
+ALIASING_BYTES = 2048
 
 
-def _transposed(builder: ir.IRBuilder, columns: list[ir.Value], width: int) -> list[ir.Value]:
-    """The rows of a matrix, end to end in a few vectors, from a power of two of columns."""
-    total = len(columns) * columns[0].type.count
-    lanes = min(REGISTER_BYTES // width, max(total // 2, 1))
-    parts = regroup(builder, columns, lanes)
-    zips = [[i // 2 + start + i % 2 * lanes for i in range(lanes)] for start in (0, lanes // 2)]
-    for _ in range(len(columns).bit_length() - 1):  # each riffle moves one bit of the column index
+def _riffled(builder: ir.IRBuilder, blocks: list[list[ir.Value]]) -> list[list[ir.Value]]:
+    """The rows of small blocks, from their columns. The blocks are transposed side by side in registers."""
+    cols, rows = len(blocks[0]), blocks[0][0].type.count
+    lanes = min(SHUFFLE_BYTES * 8 // blocks[0][0].type.element.width, max(rows * cols // 2, 1))
+    parts = [
+        concatenate(builder, [*part])
+        for part in zip(*(regroup(builder, b, lanes) for b in blocks), strict=True)
+    ]
+    total = parts[0].type.count
+    zips = [
+        [i - i % lanes + half + i % lanes // 2 + i % 2 * total for i in range(total)]
+        for half in (0, lanes // 2)
+    ]
+    for _ in range(cols.bit_length() - 1):  # each riffle moves one bit of the column index
         pairs = zip(parts[: len(parts) // 2], parts[len(parts) // 2 :], strict=True)
         parts = [shuffle(builder, a, b, picks) for a, b in pairs for picks in zips]
-    return parts
+    apart = zip(*(regroup(builder, [part], lanes) for part in parts), strict=True)
+    return [regroup(builder, [*block], cols) for block in apart]
+
+
+def _transposed(builder: ir.IRBuilder, sources: list[ir.Value], rows: int, width: int) -> list[ir.Value]:
+    """The rows of the matrix whose columns start at ``sources``. Both sides are powers of two."""
+    height, breadth = min(rows, SHUFFLE_BYTES // width), min(len(sources), SHUFFLE_BYTES // width)
+    corners = [(row, col) for row in range(0, rows, height) for col in range(0, len(sources), breadth)]
+    together, blocks = REGISTER_BYTES // SHUFFLE_BYTES, []
+    for i in range(0, len(corners), together):
+        columns = [
+            [
+                load(builder, offset(builder, at, row, width), integers(width, height))
+                for at in sources[col : col + breadth]
+            ]
+            for row, col in corners[i : i + together]
+        ]
+        blocks += _riffled(builder, columns)
+    across = len(sources) // breadth
+    return [
+        concatenate(builder, [*parts])
+        for i in range(0, len(blocks), across)
+        for parts in zip(*blocks[i : i + across], strict=True)
+    ]
 
 
 def transpose_unit(family: int, width: int, height: int, breadth: int, packed: int) -> list[Any]:
     """Blocks with contiguous source columns and target rows, in steps of ``height`` by ``breadth``.
 
-    In a INTERLEAVE each source column is a piece: ``source_col`` is the address of the first one's entry in
-    the table, and ``source`` an offset into each. In an DEINTERLEAVE the same holds for the target rows.
+    In an INTERLEAVE each source column is a piece: ``source_col`` is the address of the first one's entry in
+    the table, and ``source`` an offset into each. In a DEINTERLEAVE the same holds for the target rows.
     """
 
-    def line(builder: ir.IRBuilder, base: ir.Value, step: ir.Value, i: ir.Value, of_pieces: bool) -> Any:
+    def lines(builder: Any, base: Any, step: Any, first: Any, count: int, of_pieces: bool) -> list[ir.Value]:
         if of_pieces:
-            return builder.add(
-                base, load(builder, builder.add(step, builder.mul(i, WORD(PIECE_BYTES))), WORD)
+            entry = offset(builder, step, PIECE_BYTES, first)
+            return [
+                builder.add(base, load(builder, offset(builder, entry, i, PIECE_BYTES), WORD))
+                for i in range(count)
+            ]
+        return [
+            *accumulate(
+                [step] * (count - 1), builder.add, initial=builder.add(base, builder.mul(first, step))
             )
-        return builder.add(base, builder.mul(i, step))
+        ]
+
+    def prefetch_lines(
+        builder: Any, source: Any, source_col: Any, targets: Any, row: Any, cols: int, stream: Any
+    ) -> None:
+        """The steps that read one line of each source column share the prefetching of the next."""
+        rows = len(targets)
+        steps = min(CACHE_LINE // (rows * width), cols)
+        first = builder.mul(builder.urem(builder.udiv(row, WORD(rows)), WORD(steps)), WORD(cols // steps))
+        for i in range(cols // steps):
+            column = builder.add(source, builder.mul(offset(builder, first, i, 1), source_col))
+            emit_prefetch(builder, builder.add(column, WORD(LINE_AHEAD)))
+        with builder.if_then(builder.icmp_unsigned("==", stream, WORD(0))):
+            for at in targets:
+                emit_prefetch(builder, builder.add(at, WORD(LINE_AHEAD)))
 
     def step(rows: int, cols: int, packed: int) -> Any:
         def build(builder: ir.IRBuilder, *args: ir.Value) -> None:
             target, target_row, source, source_col, row, col, stream, distant = args
             target = builder.add(target, builder.mul(col, WORD(width)))
             source = builder.add(source, builder.mul(row, WORD(width)))
-            sources = [
-                line(builder, source, source_col, offset(builder, col, i, 1), family == INTERLEAVE)
-                for i in range(cols)
-            ]
-            targets = [
-                line(builder, target, target_row, offset(builder, row, i, 1), family == DEINTERLEAVE)
-                for i in range(rows)
-            ]
-            if family != TRANSPOSE and packed == PACKED_NEITHER:  # more streams than the CPU can follow
+            sources = lines(builder, source, source_col, col, cols, family == INTERLEAVE)
+            targets = lines(builder, target, target_row, row, rows, family == DEINTERLEAVE)
+            if packed == PACKED_NEITHER:  # more streams than the CPU can follow
                 with builder.if_then(builder.trunc(distant, ir.IntType(1))):
-                    for at in targets if family == DEINTERLEAVE else sources:
-                        emit_prefetch(builder, builder.add(at, WORD(PIECE_AHEAD)))
+                    if family == TRANSPOSE:
+                        prefetch_lines(builder, sources[0], source_col, targets, row, cols, stream)
+                    else:
+                        for at in targets if family == DEINTERLEAVE else sources:
+                            emit_prefetch(builder, builder.add(at, WORD(PIECE_AHEAD)))
             if packed == PACKED_SOURCE:
                 parts = [
                     load(builder, offset(builder, sources[0], i, cols * width), integers(width, cols))
                     for i in range(rows)
                 ]
                 results = [permute(builder, parts, [*range(i, rows * cols, rows)]) for i in range(rows)]
-            else:
+            elif packed == PACKED_TARGET:
                 columns = [load(builder, at, integers(width, rows)) for at in sources]
-                if packed == PACKED_TARGET:
-                    picks = [i % cols * rows + i // cols for i in range(rows * cols)]
-                    results = [
-                        permute(builder, columns, picks[i * rows : (i + 1) * rows]) for i in range(cols)
-                    ]
-                    targets = [offset(builder, targets[0], i, rows * width) for i in range(cols)]
-                else:
-                    results = regroup(builder, _transposed(builder, columns, width), cols)
+                picks = [i % cols * rows + i // cols for i in range(rows * cols)]
+                results = [permute(builder, columns, picks[i * rows : (i + 1) * rows]) for i in range(cols)]
+                targets = [offset(builder, targets[0], i, rows * width) for i in range(cols)]
+            else:
+                results = _transposed(builder, sources, rows, width)
             store_all(builder, list(zip(targets, results, strict=True)), stream)
 
         return primitive(build)
 
     def sweep(rows: int, cols: int, packed: int = PACKED_NEITHER) -> Any:
         """A function that copies a block in steps of this size, and is true, if the block holds one."""
-        one_step = step(rows, cols, packed)
+        one_step, whole_lines = step(rows, cols, packed), cols * width == CACHE_LINE
+        # A step that fills the target's lines is repeated down the block until it has used up the source's.
+        repeats = CACHE_LINE // (rows * width) if whole_lines else 1
 
         @compiled
         def swept(block: CopyBlock) -> bool:
@@ -111,10 +164,16 @@ def transpose_unit(family: int, width: int, height: int, breadth: int, packed: i
                 return False
             target, target_row = block.target, block.target_row
             source, source_col = block.source, block.source_col
-            for row in range(0, last_row + rows, rows):
+            if packed == PACKED_NEITHER and family != DEINTERLEAVE:
+                stream |= block.distant and target_row % ALIASING_BYTES == 0
+                stream &= whole_lines and (target | target_row) % CACHE_LINE == 0
+            for top in range(0, last_row + rows, repeats * rows):
                 for col in range(0, last_col + cols, cols):
-                    down, across = imin(row, last_row), imin(col, last_col)
-                    one_step(target, target_row, source, source_col, down, across, stream, block.distant)
+                    for i in range(repeats):
+                        down, across = imin(top + i * rows, last_row), imin(col, last_col)
+                        one_step(target, target_row, source, source_col, down, across, stream, block.distant)
+                        if down == last_row:
+                            break
             return True
 
         return swept
