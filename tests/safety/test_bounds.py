@@ -111,7 +111,7 @@ def test_large_joins_of_narrow_pieces(seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_narrow_pieces_spill_over_nothing(seed):
-    """Short runs are padded and tiles are copied in strips, in joins and in cuts, beside memory that stays."""
+    """Short runs are padded and tiles are copied in strips, in joins and cuts, beside memory that stays."""
     rng = np.random.default_rng([11, seed])
     for nbytes, count in ((300_000, 3), (COLD_BYTES, 7), (COLD_BYTES, 300)):
         dtype, middle = np.dtype(rng.choice(["u1", "i2", "i4"])), int(rng.choice([1, 1, 5]))

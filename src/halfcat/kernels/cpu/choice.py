@@ -40,7 +40,7 @@ ENOUGH_ELEMENTS = 48
 #: Bytes that a tile should hold along a piece's fastest axis, when the whole's is another.
 THICK_BYTES = 256
 #: Tiny calls load the kernel that they lack once they have copied this much without it.
-PATIENCE_BYTES = 1024 * 1024
+GENERIC_BYTES = 1024 * 1024
 
 # How a layout is copied: along contiguous rows, along strided ones, or across the source's fastest axis.
 CONTIGUOUS, STRIDED, CROSSED = range(3)
@@ -94,8 +94,8 @@ def kernel_at(key: int) -> int:
 @compiled
 def use_generic_kernel(nbytes: int) -> bool:
     """Whether a call of this size should do without a kernel that is not loaded."""
-    the_kernels().spared += nbytes
-    return nbytes < TINY_BYTES and the_kernels().spared < PATIENCE_BYTES
+    the_kernels().generic_bytes += nbytes
+    return nbytes < TINY_BYTES and the_kernels().generic_bytes < GENERIC_BYTES
 
 
 @compiled
@@ -153,7 +153,7 @@ def choose_axes(job: Job, layout: PieceLayout, target: Any, source: Any) -> bool
 
 @compiled
 def choose_kernel(job: Job, layout: PieceLayout) -> int:
-    """Fill in the layout's device fields, and say how it is copied. A kernel not loaded is left negative."""
+    """Fill in the layout's kernels and axes, and say how it is copied. A missing kernel is left negative."""
     table, dims = job.table, layout.dims
     rank, axis, whole = table.rank, table.axis, table.whole.dims
     width, source_width = table.whole.dtype_code & WIDTH_MASK, layout.dtype_code & WIDTH_MASK
@@ -163,19 +163,19 @@ def choose_kernel(job: Job, layout: PieceLayout) -> int:
     height, breadth, target_col = dims[rows].size, dims[cols].size, target[cols].stride
     source_row, source_col = source[rows].stride, source[cols].stride
     contiguous = target_col == width and source_col == source_width
-    manner = CROSSED if crossed else CONTIGUOUS if contiguous else STRIDED
+    access = CROSSED if crossed else CONTIGUOUS if contiguous else STRIDED
 
     if layout.dtype_code != table.whole.dtype_code:
         kind, target_kind = kind_of(layout.dtype_code), kind_of(table.whole.dtype_code)
         layout.kernel = kernel_at(CONVERT + kind * FIRST + target_kind * SECOND + job.like_numpy * THIRD)
-        if manner != CONTIGUOUS or (breadth < LANES and rows != rank):
+        if access != CONTIGUOUS or (breadth < LANES and rows != rank):
             # Staged: gathered into contiguous scratch, cast there, and scattered.
             dense = breadth * source_width
             key = move_key(
                 TRANSPOSE, source_width, height, breadth, dense, source_width, source_row, source_col
             )
             layout.gather, layout.scatter = kernel_at(key), kernel_at(RUNS)
-        return manner
+        return access
 
     alike = table.layouts + table.layout_bytes == table.layouts_end
     if alike and 0 < axis == rank - 1 and table.count == whole[axis].size:
@@ -198,4 +198,4 @@ def choose_kernel(job: Job, layout: PieceLayout) -> int:
     layout.kernel = kernel_at(key)
     if layout.kernel < 0 and job.skip_jit and use_generic_kernel(job.bytes):
         layout.kernel = kernel_at(RUNS)
-    return manner
+    return access

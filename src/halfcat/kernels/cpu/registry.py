@@ -41,4 +41,4 @@ def link_kernel(key: int) -> None:
         if key not in kernels.keys[: kernels.count]:
             (address,) = loader.link(kernel_unit(key)).values()
             kernels.keys[kernels.count], kernels.addresses[kernels.count] = key, address
-            kernels.count, kernels.spared = kernels.count + 1, 0
+            kernels.count, kernels.generic_bytes = kernels.count + 1, 0

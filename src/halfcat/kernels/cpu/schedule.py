@@ -59,16 +59,16 @@ def schedule(job: Job) -> int:
     while at < table.layouts_end:
         layout = as_layout(at)
         at += table.layout_bytes
-        manner = choose_kernel(job, layout)
+        access = choose_kernel(job, layout)
         missing = imin(missing, imin(layout.kernel, layout.gather))
         widest = imax(widest, layout.dtype_code & WIDTH_MASK)
         if layout.gather:
             budget, in_strips = imin(budget, udiv(STAGED_BYTES, widest)), False
         # Rows that lie far apart in a piece are better left to the kernel's own prefetching.
         in_strips &= abs(layout.dims[layout.rows].stride) <= 2 * abs(whole[layout.rows].stride)
-        if manner == CROSSED:  # an interleave of few pieces streams by itself
+        if access == CROSSED:  # an interleave of few pieces streams by itself
             in_strips &= job.interleaved and table.count > MAX_PACKED
-        if manner == CONTIGUOUS:
+        if access == CONTIGUOUS:
             shortest_run = imin(shortest_run, imax(layout.dims[layout.cols].size, 1) * width)
         elif layout.cols != table.rank:
             by_element = layout.kernel == the_kernels().addresses[0] or layout.gather

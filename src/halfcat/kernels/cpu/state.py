@@ -59,7 +59,7 @@ class Kernels(Structure):
 
     _fields_ = (
         *words("count", "copy_tile"),
-        *words("spared"),  # bytes that tiny calls have copied without their best kernel since one was loaded
+        *words("generic_bytes"),  # copied by tiny calls without their best kernel, since one was loaded
         ("keys", c_int64 * MAX_KERNELS),
         ("addresses", c_int64 * MAX_KERNELS),
     )

@@ -118,20 +118,12 @@ def copy_strips(job: Job, calls: Any, count: int, length: int, origin: int) -> i
             if prefetches:
                 prefetch_runs(piece.ahead + at * piece.step, piece.runs, piece.gap, piece.nbytes)
                 prefetch_runs(whole.ahead + at * whole.step, whole.runs, whole.gap, whole.nbytes)
-            block.target, block.source = (in_piece, in_whole) if cut else (in_whole, in_piece)
-            if calls[i].run:
-                short_runs(
-                    block.target,
-                    block.source,
-                    calls[i].run,
-                    1,
-                    0,
-                    0,
-                    block.rows,
-                    block.target_row,
-                    block.source_row,
-                )
+            target, source = (in_piece, in_whole) if cut else (in_whole, in_piece)
+            run = calls[i].run
+            if run:
+                short_runs(target, source, run, 1, 0, 0, block.rows, block.target_row, block.source_row)
             else:
+                block.target, block.source = target, source
                 flags |= call(calls[i].kernel, block)
         if streamed:
             flush.target = origin + at * step

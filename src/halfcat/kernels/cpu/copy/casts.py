@@ -82,7 +82,7 @@ def _to_float16(builder: ir.IRBuilder, values: ir.Value, source: int) -> Cast:
     return _unless_rare(builder, builder.and_(outside, size.test("!=", 0)), rounded, exact)
 
 
-def _stand_in(builder: ir.IRBuilder, raw: ir.Value) -> ir.Value:
+def _equivalent_float32(builder: ir.IRBuilder, raw: ir.Value) -> ir.Value:
     """For each float64, a float32 that gives the same float16 and the same errors."""
     upper = _upper_halves(builder, raw)
     size, least, most = upper & SIZE, FLOAT64_GAP + (1 << 20), FLOAT64_GAP + (254 << 20)
@@ -122,8 +122,10 @@ def _widened(builder: ir.IRBuilder, raw: ir.Value, usual: ir.Value, source: int)
         if source == FLOAT32:
             return usual, _flag(builder, INVALID, (size - FLOAT32_INFINITY - 1).test("<", FLOAT32_QUIET - 1))
         was_signalling = ((bits_of(builder, raw) & 0x7FFF) - 0x7C01).test("<", 0x1FF)
-        loud = splat(usual.type, ~(FLOAT64_QUIET << 32 if usual.type.element.width == 64 else FLOAT32_QUIET))
-        return builder.select(was_signalling, builder.and_(usual, loud), usual), WORD(0)
+        not_quiet = splat(
+            usual.type, ~(FLOAT64_QUIET << 32 if usual.type.element.width == 64 else FLOAT32_QUIET)
+        )
+        return builder.select(was_signalling, builder.and_(usual, not_quiet), usual), WORD(0)
 
     return _unless_rare(builder, size.test(">", FLOAT32_INFINITY), usual, exact)
 
@@ -146,7 +148,9 @@ def _plain(builder: ir.IRBuilder, raw: ir.Value, source: int, target: int) -> ir
 
 def cast(builder: ir.IRBuilder, raw: ir.Value, source: int, target: int, like_numpy: int) -> Cast:
     if like_numpy and target == FLOAT16 and source != UINT8:
-        single = _stand_in(builder, raw) if source == FLOAT64 else _plain(builder, raw, source, FLOAT32)
+        single = (
+            _equivalent_float32(builder, raw) if source == FLOAT64 else _plain(builder, raw, source, FLOAT32)
+        )
         return _to_float16(builder, builder.bitcast(single, floats(raw.type.count)), source)
     usual = _plain(builder, raw, source, target)
     if like_numpy and (source, target) == (FLOAT64, FLOAT32):

@@ -149,14 +149,14 @@ def transpose_unit(family: int, width: int, height: int, breadth: int, packed: i
 
         return primitive(build)
 
-    def sweep(rows: int, cols: int, packed: int = PACKED_NEITHER) -> Any:
+    def in_steps(rows: int, cols: int, packed: int = PACKED_NEITHER) -> Any:
         """A function that copies a block in steps of this size, and is true, if the block holds one."""
         one_step, whole_lines = step(rows, cols, packed), cols * width == CACHE_LINE
         # A step that fills the target's lines is repeated down the block until it has used up the source's.
         repeats = CACHE_LINE // (rows * width) if whole_lines else 1
 
         @compiled
-        def swept(block: CopyBlock) -> bool:
+        def copy_block(block: CopyBlock) -> bool:
             last_row, last_col, stream = block.rows - rows, block.cols - cols, block.stream
             # Pieces of one layout differ in width, and so do their rows in a cast's scratch.
             spaced = packed == PACKED_TARGET and block.target_row != cols * width
@@ -176,10 +176,10 @@ def transpose_unit(family: int, width: int, height: int, breadth: int, packed: i
                             break
             return True
 
-        return swept
+        return copy_block
 
     # The edge of a tile or a piece can leave a block thinner than a full step.
-    full, thin, single = sweep(height, breadth, packed), sweep(THIN, THIN), sweep(1, 1)
+    full, thin, single = in_steps(height, breadth, packed), in_steps(THIN, THIN), in_steps(1, 1)
 
     @compiled
     def kernel(address: int) -> int:
