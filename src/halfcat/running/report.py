@@ -47,7 +47,7 @@ class Row:
 
     def cells(self, run: float) -> list[str]:
         taken = "yes" if self.taken == self.calls else f"{self.taken:,} calls" if self.taken else "no"
-        saved = f"{self.saved:.3f}" if self.saved is not None else "?" if self.taken else ""
+        saved = f"{self.saved:z.3f}" if self.saved is not None else "?" if self.taken else ""
         numbers = f"{self.calls:,}", _size(self.nbytes), f"{self.seconds:.3f}", f"{self.seconds / run:.1%}"
         return [*numbers, taken, saved]
 
