@@ -158,9 +158,12 @@ MODES = {
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_a_step_under_a_mode_touches_only_its_rows(mode, enabled):
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_step_under_a_mode_touches_only_its_rows(mode, kernels, enabled, without_kernels):
     table = torch.nn.Embedding.from_pretrained(torch.zeros(50_000, 64).bfloat16(), freeze=False, sparse=True)
     optimizer = torch.optim.SGD(table.parameters(), 1)
+    if not kernels:
+        without_kernels()
     with MODES[mode]():
         table(torch.tensor([5] * 512)).sum().backward()
         with torch.profiler.profile(profile_memory=True) as profile:

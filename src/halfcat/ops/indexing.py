@@ -171,9 +171,10 @@ class Indexing(MathOperation):
                 source = source.narrow(d, 0, size)
         terms = backend.widen(source) * args[4] if args[4:] and args[4] != 1 else backend.widen(source)
         index = index.remainder(x.shape[axis]) if self.flags & WRAPS else index
-        return (x.scatter_ if in_place else x.scatter)(
-            axis, *_add_to_few_places(backend, x, axis, index, terms)
-        )
+        places, values = _add_to_few_places(backend, x, axis, index, terms)
+        if in_place and self.on_slices:  # torch's scatter_ would copy all of a half input to float32
+            return x.index_copy_(axis, index.flatten(), values)
+        return (x.scatter_ if in_place else x.scatter)(axis, places, values)
 
     def _rounded(self, backend: Backend, number: Any, x: Any, index: Any) -> Any:
         """A number for a half array. The libraries would round it twice, or refuse one that overflows."""
