@@ -2,7 +2,8 @@
 
     python benchmarks/embedding_tables.py speed | loss | memory
 
-``speed`` needs the release of ``fbgemm-gpu-cpu`` that goes with the installed torch.
+``speed`` needs the release of ``fbgemm-gpu-cpu`` that goes with the installed torch. Run ``memory`` with
+``MALLOC_MMAP_THRESHOLD_=65536``, or the peak varies with the holes that batches leave in glibc's heap.
 """
 
 import resource
@@ -21,8 +22,9 @@ LR, EPS = 0.01, 1e-3
 
 
 @click.group()
-def main() -> None:
-    hc.options(wait=True).__enter__()
+@click.pass_context
+def main(context: click.Context) -> None:
+    context.with_resource(hc.options(wait=True))
     torch.sparse.check_sparse_tensor_invariants.disable()
 
 
@@ -78,7 +80,7 @@ def _time_steps(sizes: Sizes, rowwise: bool) -> None:
 
 
 @main.command()
-@click.option("--steps", default=3000)
+@click.option("--steps", default=2000)
 def loss(steps: int) -> None:
     """The mean loss of the last tenth of a run, on clicks that a hidden score of each id decides."""
     sizes, generator = Sizes(4, 2000, 16, 256, 1), torch.Generator().manual_seed(0)
@@ -89,6 +91,10 @@ def loss(steps: int) -> None:
 
     def final_loss(dtype: torch.dtype, kind: partial[torch.optim.Optimizer]) -> float:
         model = Recommender(sizes, dtype)
+        for (
+            table
+        ) in model.tables:  # torch's sparse momentum gains entries at every step; the rule is the same
+            table.sparse = kind.func is not torch.optim.SGD
         optimizers = [kind(model.tables.parameters()), torch.optim.SGD(model.head.parameters(), 2e-4)]
         losses = [train_step(model, optimizers, *batch) for batch in batches]
         return sum(losses[-steps // 10 :]) / (steps // 10)
@@ -113,7 +119,7 @@ def memory(name: str) -> None:
 
     def peak_after_training(model: Recommender, sizes: Sizes, steps: bool) -> int:
         optimizers = [getattr(hc.optim, name)(model.tables.parameters(), rowwise=True)] if steps else []
-        for _ in range(10):
+        for _ in range(40):
             model.zero_grad()
             train_step(model, optimizers, draw_ids(sizes, generator), torch.ones(sizes.batch))
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -55,7 +55,7 @@ def test_a_wrong_result_stops_the_run():
 
 
 @pytest.mark.parametrize(
-    "suite", ["joins", "cuts", "gradients", "preallocated", "padding", "growth", "math", "sparse"]
+    "suite", ["joins", "cuts", "gradients", "preallocated", "padding", "growth", "math", "sparse", "optim"]
 )
 def test_the_suites_agree_with_their_peers_on_fresh_shapes(suite):
     drawn = import_module(f"halfcat.bench.suites.{suite}").cases(Settings(quick=True, seed=1))

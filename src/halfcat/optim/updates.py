@@ -75,9 +75,8 @@ def _in_torch(update: Update) -> Tensor | None:
         rows, totals = torch.arange(len(values), device=weight.device), values
     else:
         given = update.rows.view(-1)
-        rows, places = (given if update.moving is None else torch.cat([given, update.moving])).unique(
-            True, True
-        )
+        listed = given if update.moving is None else torch.cat([given, update.moving])
+        rows, places = listed.unique(return_inverse=True)
         totals = wide_sums(len(rows), places[: len(given)], values.to(dtype))
     step = max((CPU_SLICE if weight.is_cpu else DEVICE_SLICE) // max(math.prod(values.shape[1:]), 1), 1)
     for start in range(0, len(rows) if weight.numel() else 0, step):
@@ -98,13 +97,10 @@ def carry_out(updates: tuple[Update, ...]) -> Sequence[Tensor | None]:
         for update in updates:
             if update.rows is not None:
                 check_range(update.rows, math.prod(_outer_shape(update)), "a table")
-        # The kernels may take some of the parameters.
-        results = [
-            done[0]
-            if len(updates) > 1 and (done := call(STEP, TORCH, None, (update,)))
-            else _in_torch(update)
-            for update in updates
-        ]
+        results = []
+        for update in updates:  # the kernels may take some of them
+            done = call(STEP, TORCH, None, (update,)) if len(updates) > 1 else None
+            results.append(done[0] if done else _in_torch(update))
     written = [x for update in updates for x in (update.weight, update.first, update.second) if x is not None]
     torch.autograd.graph.increment_version(written)
     return results

@@ -35,11 +35,8 @@ def _contest(sizes: Any, name: str, half: Any, options: dict[str, Any], seed: in
 
     generator = torch.Generator().manual_seed(seed)
     batches = [draw_ids(sizes, generator) for _ in range(BATCHES)]
-    clicks, model, gradients = (
-        torch.rand(sizes.batch, generator=generator).round(),
-        Recommender(sizes, half),
-        [],
-    )
+    clicks, model = torch.rand(sizes.batch, generator=generator).round(), Recommender(sizes, half)
+    gradients: list[list[Any]] = []
     for ids in () if whole else batches:
         train_step(model, [], ids, clicks)
         gradients.append([weight.grad for weight in model.tables.parameters()])
@@ -51,10 +48,8 @@ def _contest(sizes: Any, name: str, half: Any, options: dict[str, Any], seed: in
             getattr(module, name)(weights, **options),
             torch.optim.SGD(model.head.parameters(), 1e-6),
         ]
-        ids, ready = (
-            cycle(batches),
-            cycle([[grad.to(weights[0].dtype) for grad in grads] for grads in gradients]),
-        )
+        ids = cycle(batches)
+        ready = cycle([[grad.to(weights[0].dtype) for grad in grads] for grads in gradients])
 
         def step() -> Any:
             for weight, grad in zip(weights, next(ready), strict=True):
