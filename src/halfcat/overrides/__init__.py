@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from halfcat import switch, ufuncs
+from halfcat.errors import KernelsUnavailable
 from halfcat.overrides import workers
 from halfcat.overrides.imports import ImportWatcher
 
@@ -48,7 +49,7 @@ def _install(undo: ExitStack) -> None:
                 if name in pending:  # unless another thread has just removed the last handle
                     pending.pop(name)(changes)
                     later.enter_context(changes.pop_all())
-        except (AttributeError, ImportError) as error:  # a release whose private names differ
+        except (AttributeError, ImportError, KernelsUnavailable) as error:  # private names have changed
             warnings.warn(f"halfcat.enable() leaves {name} as it is: {error}", RuntimeWarning, stacklevel=1)
 
     watcher = ImportWatcher({name: partial(install, name) for name in pending})
