@@ -150,7 +150,7 @@ def test_a_step_of_zero_changes_no_value(dtype, device):
     assert torch.equal(param.detach().nan_to_num().view(torch.int16), every.nan_to_num().view(torch.int16))
 
 
-def test_the_seed_comes_from_torch():
+def test_the_seed_comes_from_torch_unless_there_are_replicas(monkeypatch):
     def run(seed):
         torch.manual_seed(seed)
         param = nn.Parameter(torch.ones(1000, dtype=F16))
@@ -160,6 +160,8 @@ def test_the_seed_comes_from_torch():
 
     assert torch.equal(run(1), run(1))
     assert not torch.equal(run(1), run(2))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    assert torch.equal(run(1), run(2))
 
 
 def test_what_the_kernels_decline_gets_the_same_rule():
