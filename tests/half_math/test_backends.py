@@ -82,6 +82,8 @@ def test_the_backend_rounds_once_too(backend, half, without_kernels):
     with np.errstate(all="ignore"):
         for factor in (1 + 2**-11 + 2**-40, 1 + 2**-8 + 2**-40):
             assert_rounded(hc.math.mul(x, factor), exact(x) * factor, half)
+        large = backend.broadcast(x, (4, len(x)))
+        assert_rounded(hc.math.sub(0.1, large), 0.1 - exact(large), half)
         assert_rounded(hc.math.remainder(x, -2), np.remainder(exact(x), -2), half)
         for number in (1 + 2**-11 + 2**-40, 1 + 2**-8 + 2**-40, 1e39):
             assert_rounded(hc.math.index_fill(x[:1], 0, [0], number), [number], half)

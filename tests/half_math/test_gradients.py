@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 import torch
 from support import assert_same
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import halfcat as hc
 
@@ -74,6 +77,25 @@ def test_zero_vectors_have_gradients_of_zero():
     x = torch.zeros(2, 3, dtype=torch.float16, requires_grad=True)
     (hc.math.norm(x) + hc.math.std(x) + hc.math.normalize(x).sum()).backward()
     assert not x.grad.any()
+
+
+@pytest.mark.parametrize("name", [name for name in CALLS if name != "matmul"])
+def test_a_dispatch_mode_can_record_the_call_and_the_kernels_run(name, math_kernels):
+    def function(x, y):
+        return CALLS[name](hc.math, x, y, torch.tensor)
+
+    x, y = tensor(X, "float16"), tensor(Y, "float16")
+    assert_same(make_fx(function)(x + 9, y + 9)(x, y), function(x, y))
+
+
+def test_out_and_dtype_under_dispatch_modes():
+    x = tensor(X, "float16")
+    with FlopCounterMode(display=False):
+        assert hc.math.mul(x, 2, out=x) is x
+        total = hc.math.sum(x, (0, 1), dtype=torch.float32)
+    assert_same(total, tensor(2 * X.sum(), "float32"))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        assert hc.math.norm(x, 1).shape == (3,)
 
 
 def test_a_function_mode_sees_the_call_and_the_kernels_run(math_kernels):

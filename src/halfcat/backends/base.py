@@ -209,13 +209,6 @@ class Backend(ABC):
         """Whether a result of these arguments has to be recorded by autograd."""
         return False
 
-    def through_mode(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        """``function(*args)`` as a mode that only overrides functions makes it; under any other, None.
-
-        Such a mode sees the call, and is off while it runs, so that the kernels can take it.
-        """
-        return None
-
     # The library's own work
 
     @abstractmethod

@@ -112,6 +112,12 @@ class Elementwise(MathOperation):
         if not slices:
             return part(args)
         result, last = library.empty_like(first, dtype=dtype), axis - len(shape)
+        if len(arrays) == 1:  # a function of one half has few enough values to look up
+            every = backend.astype(library.arange(1 << 16, device=first.device), library.int16).view(dtype)
+            table = part([every if x is first else x for x in args])
+            for at in slices:
+                result[at] = table[backend.astype(first[at].view(library.int16), backend.int32)]
+            return result
         is_cut = [getattr(x, "ndim", 0) >= -last and x.shape[last] > 1 for x in args]
         for at in slices:
             where = (..., at[axis], *[slice(None)] * (-1 - last))

@@ -35,6 +35,8 @@ from halfcat.ops.copy import Join, empty
 CPU_SLICE, DEVICE_SLICE = 1 << 17, 1 << 23
 #: The parameters that no gradient flows to.
 NOT_DIFFERENTIABLE = {"dim", "keepdim", "k", "index", "alpha", "dtype", "correction"}
+#: Every operation of ``hc.math`` by its ``key``, which names it in a traced graph.
+OPERATIONS: dict[str, "MathOperation"] = {}
 #: A join of one input. A join loads no kernel for a tiny call, but a cast gains at any size.
 CAST = Join(CAT | EAGER)
 
@@ -144,6 +146,8 @@ class MathOperation(KernelOperation):
             raise TypeError(f"{name} has no derivative for {', '.join(sorted(missing))}")
         self.name, self.parameters, self.derivatives, self.rounds = name, parameters, derivatives, rounds
         self._functions = {"numpy": numpy or name, "torch": torch or name}
+        self.key = f"{name}/{flags}"
+        OPERATIONS[self.key] = self
 
     def precheck(self, backend: Backend, args: Arguments) -> int:
         return precheck_halves(backend, first_half(backend, args))
@@ -167,8 +171,10 @@ class MathOperation(KernelOperation):
         if status == NO_MEMORY:
             raise MemoryError("there is not enough memory for the result or for its working space")
         result = None
-        if status == MODE_ACTIVE and type(first_half(backend, args)) in backend.plain_types:
-            result = backend.through_mode(self.name, lambda *given: call(self, backend, out, given), args)
+        if status == MODE_ACTIVE and not is_traced() and first_half(backend, args) is not None:
+            from halfcat.ops.modes import through_modes
+
+            result = through_modes(self, out, args)
         if result is None and status != REQUIRES_GRAD and backend.needs_gradient(args) and not is_traced():
             result = self.record(backend, out, args)
         return self.compute_into(backend, out, args, status) if result is None else result

@@ -1,7 +1,6 @@
 """torch's dtypes and rules, and the work that torch does itself."""
 
 import math
-from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from typing import Any
@@ -103,12 +102,6 @@ class TorchBackend(Backend):
 
     def needs_gradient(self, values: Arrays) -> bool:
         return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
-
-    def through_mode(self, name: str, function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        if is_traced() or internals.hides_values() or not internals.MODE_TESTS[0]():
-            return None
-        function.__name__ = function.__qualname__ = name
-        return torch.overrides.handle_torch_function(function, (), *args)
 
     def tries_device(self) -> bool:
         return not _settings.delegate or bool(DEFAULT_JOINS or DEFAULT_CUTS)
