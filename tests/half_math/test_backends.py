@@ -103,6 +103,22 @@ def test_a_fallback_in_slices_gives_the_same_bits(name, backend, half, without_k
         assert_same(as_numpy(getattr(hc.math, name)(x, dim)), as_numpy(right))
 
 
+@pytest.mark.parametrize("places", [3, 200])
+def test_a_fallback_adds_to_places_in_slices(places, backend, half, without_kernels, monkeypatch):
+    rng = np.random.default_rng(1)
+    x, terms = (backend.array(rng.integers(-999, 999, shape), half) for shape in ((places, 50), (20, 50)))
+    rows, index = (backend.array(rng.integers(0, 3, shape), "int64") for shape in (20, (20, 45)))
+    calls = [(hc.math.index_add, rows), (hc.math.scatter_add, index)]
+    expected = [function(x, 0, where, terms) for function, where in calls]
+    without_kernels()
+    monkeypatch.setattr("halfcat.ops.math.CPU_SLICE", 100)
+    for (function, where), right in zip(calls, expected, strict=True):
+        assert_same(function(x, 0, where, terms), right)
+        copy = x + 0
+        assert function(copy, 0, where, terms, out=copy) is copy
+        assert_same(copy, right)
+
+
 def test_empty_inputs(backend, half):
     x, none = backend.array(X, half), backend.array([], "int64")
     assert hc.math.add(x[:0], x[0]).shape == hc.math.index_select(x, 0, none).shape == (0, 4)

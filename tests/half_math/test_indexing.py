@@ -89,9 +89,9 @@ def test_put(backend, half, size, accumulate):
 
 @pytest.mark.parametrize("order", ["rising", "shuffled", "repeated"])
 def test_few_entries_among_many_places(backend, half, order):
-    """Entries that share a place are summed before it is rounded, also across the kernel's batches."""
+    """Entries that share a place are summed before it is rounded, whether or not they are sorted."""
     rng = np.random.default_rng(12)
-    for rows, places, count in ((1, 20_000, 1000), (3, 9000, 700), (1, 600_000, 40_000)):
+    for rows, places, count in ((1, 20_000, 1000), (3, 9000, 700), (1, 600_000, 40_000), (1, 600_000, 9000)):
         index = np.sort([rng.choice(places, count, replace=False) for _ in range(rows)])
         index = {"rising": index, "shuffled": rng.permuted(index, axis=1)}.get(
             order, index[:, ::-1] % 97 * 11

@@ -25,6 +25,7 @@ def quarters(rng, shape):
 def test_a_matrix_times_a_few_vectors(backend, half, seed, monkeypatch):
     monkeypatch.setattr("halfcat.backends.numpy.backend.NUMPY.matmul", None)
     monkeypatch.setattr("halfcat.backends.torch.backend.TORCH.matmul", None)
+    monkeypatch.setattr("halfcat.backends.torch.backend.TORCH.multiplies_halves", lambda x: False)
     rng, single = np.random.default_rng([20, seed]), backend.dtype("float32")
     for trial in range(60):
         depth = int(rng.choice([1, 5, 16, 33, 384, 5000]))

@@ -56,9 +56,8 @@ _MATMUL = Matmul(
 )
 
 
-def _times_shards(a: Any, shards: Shards, dtype: Any, out: Any) -> Any:
+def _times_shards(backend: Backend, a: Any, shards: Shards, dtype: Any, out: Any) -> Any:
     """The shards cut the inner axis, so their wide products are added."""
-    backend = backend_for(shards.arrays[0])
     a = backend.array(joined(a), "input")
     product_shape(a.shape, shards.shape)
     promoted = product_dtype(backend, a, shards)
@@ -82,8 +81,11 @@ def matmul(input: Any, other: Any, *, dtype: Any = None, out: Any = None) -> Any
         product_shape(input.shape, other.shape)
         if input.ndim > 1 and other.ndim <= 2:
             return row_by_row(lambda x, part: matmul(x, other, dtype=dtype, out=part), input, out, other)
-    if type(other) is Shards and other.ndim <= 2 and backend_for(other.arrays[0]).is_half(other.dtype):
-        return _times_shards(input, other, dtype, out)
+    if type(other) is Shards:
+        backend = backend_for(other.arrays[0])
+        if other.ndim <= 2 and (backend.is_half(other.dtype) or other.dtype == backend.library.float32):
+            return _times_shards(backend, input, other, dtype, out)
+        other = joined(other)
     is_dot = getattr(input, "ndim", 0) == getattr(other, "ndim", 0) == 1
     return evaluate(_DOT if is_dot else _MATMUL, out, (input, other, dtype))
 

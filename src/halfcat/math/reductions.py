@@ -192,7 +192,7 @@ def _spread(operation: Reduction, summary: str) -> Callable[..., Any]:
         input: Any,
         dim: Dims = None,
         *,
-        correction: float = 1,
+        correction: float | None = 1,
         keepdim: bool = False,
         dtype: Any = None,
         out: Any = None,
@@ -200,7 +200,9 @@ def _spread(operation: Reduction, summary: str) -> Callable[..., Any]:
         keepdims: bool = False,
     ) -> Any:
         dim = dim if axis is UNSET else dims_named(dim, axis)
-        return _reduce(operation, out, input, dim, keepdim or keepdims, dtype, correction)
+        return _reduce(
+            operation, out, input, dim, keepdim or keepdims, dtype, 1 if correction is None else correction
+        )
 
     return _named(function, operation, summary)
 

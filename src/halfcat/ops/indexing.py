@@ -15,7 +15,17 @@ from halfcat.errors import CastError, ShapeError
 from halfcat.jit.unit import Unit
 from halfcat.kernels.math import state
 from halfcat.kernels.math.state import ACCUMULATES, GATHERS, ON_SLICES, TAKES_NUMBER, WRAPS
-from halfcat.ops.math import SEGMENTS, SORT, WALK, MathBuiltin, MathOperation, is_number, real, unit
+from halfcat.ops.math import (
+    SEGMENTS,
+    SORT,
+    WALK,
+    MathBuiltin,
+    MathOperation,
+    is_number,
+    real,
+    slices_to_widen,
+    unit,
+)
 
 
 def check_range(index: Any, size: int, place: str, *, wraps: bool = False) -> None:
@@ -171,10 +181,30 @@ class Indexing(MathOperation):
                 source = source.narrow(d, 0, size)
         terms = backend.widen(source) * args[4] if args[4:] and args[4] != 1 else backend.widen(source)
         index = index.remainder(x.shape[axis]) if self.flags & WRAPS else index
-        places, values = _add_to_few_places(backend, x, axis, index, terms)
-        if in_place and self.on_slices:  # torch's scatter_ would copy all of a half input to float32
-            return x.index_copy_(axis, index.flatten(), values)
-        return (x.scatter_ if in_place else x.scatter)(axis, places, values)
+        index, values = _add_to_few_places(backend, x, axis, index, terms)
+        if not in_place:
+            return x.scatter(axis, index, values)
+        if not backend.needs_gradient([x, values]) and backend.is_eager(values):
+            # On the CPU, torch's scatter of halves widens all of the target.
+            x, values = x.view(backend.library.int16), values.view(backend.library.int16)
+        x.scatter_(axis, index, values)
+        return args[0]
+
+    def _accumulate_in_slices(self, backend: Backend, args: Arguments, in_place: bool) -> Any:
+        """Cut on the longest axis that is not indexed, so that only a slice is widened at a time."""
+        x, axis, index, source = args[:4]
+        moved = source if self.on_slices else index
+        free = max([d for d in range(x.ndim) if d != axis], key=lambda d: moved.shape[d], default=axis)
+        slices = slices_to_widen(backend, [moved, x, source, index])[1]
+        if free == axis or not slices or backend.in_mode():
+            return self._accumulate(backend, args, in_place)
+        result = x if in_place else backend.row_major(backend.astype(x, x.dtype))
+        step = max(moved.shape[free] // len(slices), 1)
+        for start in range(0, moved.shape[free], step):
+            at = (*[slice(None)] * free, slice(start, min(start + step, moved.shape[free])))
+            part = result[at], axis, index if self.on_slices else index[at], source[at]
+            self._accumulate(backend, (*part, *args[4:]), True)
+        return result
 
     def _rounded(self, backend: Backend, number: Any, x: Any, index: Any) -> Any:
         """A number for a half array. The libraries would round it twice, or refuse one that overflows."""
@@ -194,7 +224,7 @@ class Indexing(MathOperation):
             return self.in_library(backend, args, in_place=in_place)
         with backend.quietly():
             if self.flags & ACCUMULATES and 0 not in index.shape:
-                return self._accumulate(backend, args, in_place)
+                return self._accumulate_in_slices(backend, args, in_place)
             if type(args[3]) in (int, float):
                 args = (x, axis, index, self._rounded(backend, args[3], x, index))
             return self.in_library(backend, args, in_place=in_place)

@@ -8,11 +8,13 @@ import math
 from typing import Any
 
 from halfcat.backends.base import Backend
+from halfcat.core.modes import ROW_MAJOR
 from halfcat.core.shapes import Shape, broadcasts
 from halfcat.dispatch import Arguments, attempt
 from halfcat.errors import ShapeError
 from halfcat.jit.unit import Unit
 from halfcat.kernels.math.state import MATVEC, MAX_VECTORS
+from halfcat.ops.copy import Join
 from halfcat.ops.math import (
     CAST,
     Composite,
@@ -27,8 +29,9 @@ from halfcat.ops.reduction import REDUCTION, product_dtype
 #: The most elements in a widened block, on the CPU and elsewhere. Trades the efficiency of BLAS against
 #: memory and cache.
 CPU_BLOCK, DEVICE_BLOCK = 1 << 20, 1 << 25
-#: With more vectors than this, torch's own product is faster wherever it has instructions for the dtype.
-TORCH_VECTORS = 16
+#: Where torch has instructions for a dtype, the kernel beats its product only with at most this many
+#: vectors, of at least this length, and a matrix of at least this many elements.
+TORCH_VECTORS, TORCH_LENGTH, TORCH_ELEMENTS = 16, 64, 1 << 18
 #: Blocks are cut at multiples of this, which BLAS takes without a ragged edge.
 ALIGNMENT = 64
 
@@ -52,7 +55,7 @@ class _Matvec(KernelOperation):
         return None
 
 
-_MATVEC = _Matvec(MATVEC)
+_MATVEC, _ROW_MAJOR_CAST = _Matvec(MATVEC), Join(CAST.spec | ROW_MAJOR)
 
 
 def product_shape(first: Shape, second: Shape) -> Shape:
@@ -89,6 +92,12 @@ def _size(x: Any) -> int:
     return math.prod(x.shape)
 
 
+def _beats_torch(a: Any, b: Any) -> bool:
+    vectors, rows = sorted([math.prod(a.shape[:-1]), math.prod(b.shape[1:])])
+    is_large = a.shape[-1] >= TORCH_LENGTH and rows * a.shape[-1] >= TORCH_ELEMENTS
+    return b.ndim <= 2 and is_large and vectors <= min(TORCH_VECTORS, rows // TORCH_VECTORS)
+
+
 def _halves(x: Any, axis: int, size: int) -> tuple[Any, Any]:
     """Cut at the middle of ``size`` on a negative axis. An array that is broadcast there is both halves."""
     if x.ndim < -axis or x.shape[axis] == 1:
@@ -122,7 +131,10 @@ class _Blocks:
         matrix, vectors, out = (b.T, a, out if out is None else out.T) if swaps else (a, b.T, out)
         if not (is_few(*vectors.shape) and _size(vectors) <= self.block and backend.is_half(matrix.dtype)):
             return None
-        result = attempt(_MATVEC, backend, out, (matrix, backend.row_major(self.widened(vectors)), dtype))
+        if vectors.dtype != self.wide or not backend.is_row_major(vectors):
+            copy = attempt(_ROW_MAJOR_CAST, backend, None, ((vectors,), 0, self.wide))
+            vectors = backend.row_major(backend.astype(vectors, self.wide)) if copy is None else copy
+        result = attempt(_MATVEC, backend, out, (matrix, vectors, dtype))
         return result.T if swaps and result is not None else result
 
     def product(self, a: Any, b: Any) -> Any:
@@ -194,9 +206,11 @@ class Matmul(Composite):
             return backend.matmul(a, b)
         wide, shape = sum_dtype(backend, promoted, dtype), product_shape(a.shape, b.shape)
         on_cpu = getattr(a, "is_cpu", True)
-        fewest = min(math.prod(a.shape[:-1]), math.prod(b.shape[1:]))
-        is_matvec = b.ndim <= 2 and fewest <= TORCH_VECTORS and on_cpu
-        if dtype == a.dtype == b.dtype and not is_matvec and backend.multiplies_halves(a):
+        if (
+            dtype == a.dtype == b.dtype
+            and backend.multiplies_halves(a)
+            and not (on_cpu and _beats_torch(a, b))
+        ):
             return backend.matmul(a, b)
         eager = backend.is_eager(a) and backend.is_eager(b) and not backend.needs_gradient(args)
         with backend.quietly():

@@ -105,7 +105,8 @@ def _numpy_indexing(name: str, x: Any, dim: int, index: Any, *source: Any) -> Ca
 
 def _numpy_topk(x: np.ndarray, k: int, dim: int = -1) -> np.ndarray:
     best = np.argpartition(-x, k - 1, dim).take(range(k), dim)
-    return -np.sort(-np.take_along_axis(x, best, dim), dim)
+    best = np.take_along_axis(best, np.argsort(-np.take_along_axis(x, best, dim), dim), dim)
+    return np.take_along_axis(x, best, dim)
 
 
 # What each library does for a function that it has by another name, with other arguments, or not at all.

@@ -1,6 +1,7 @@
 """Searching float16 embeddings by cosine similarity: the whole job, from files, and its products alone."""
 
 import tempfile
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -14,7 +15,7 @@ import numpy as np
 
 import halfcat as hc
 from halfcat.bench.inputs import torch
-from halfcat.bench.measure import Call, Case, Contest, Settings, Target
+from halfcat.bench.measure import Call, Case, Contest, Settings, Target, wall_clock
 
 TARGETS = (
     Target("matrix times vector against float32", 1.8, lambda row: row.backend == "float32"),
@@ -105,15 +106,24 @@ def _products(x: np.ndarray, vectors: np.ndarray) -> list[Contest]:
     return contests
 
 
+def _after_a_pause(call: Call, repeats: int) -> float:
+    """After a product the threads of BLAS spin for a tenth of a second, on cores that the next call needs."""
+    time.sleep(0.12)
+    return wall_clock(call, repeats)
+
+
 def cases(settings: Settings) -> Iterator[Case]:
     rng, rows = np.random.default_rng(settings.seed or 0), QUICK_ROWS if settings.quick else ROWS
     x = np.resize(rng.normal(size=1_000_003).astype(np.float16), (rows, WIDTH))
     queries, group = rng.normal(size=(64, WIDTH)).astype(np.float32), f"{rows} x {WIDTH} float16"
     queries /= np.linalg.norm(queries, axis=1, keepdims=True)
-    yield Case(group, "times 1 vector", x.nbytes, _products(x, queries[0]))
+    clock = None if settings.quick else _after_a_pause
+    yield Case(group, "times 1 vector", x.nbytes, _products(x, queries[0]), clock=clock)
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{i}.npy") for i in range(SHARDS)]
         for path, shard in zip(paths, np.array_split(x, SHARDS), strict=True):
             np.save(path, shard)
         for count in (1, 64):
-            yield Case(group, f"top {K} for {count} queries", x.nbytes, _jobs(paths, queries[:count]))
+            yield Case(
+                group, f"top {K} for {count} queries", x.nbytes, _jobs(paths, queries[:count]), clock=clock
+            )

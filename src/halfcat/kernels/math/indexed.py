@@ -49,7 +49,6 @@ from halfcat.kernels.math.iterator import (
     tile,
 )
 from halfcat.kernels.math.pointwise import run_formula
-from halfcat.kernels.math.scatter_add import SWEEP
 from halfcat.kernels.math.segments import ONE, sum_segments
 from halfcat.kernels.math.state import (
     ACCUMULATES,
@@ -75,6 +74,8 @@ STRIDED_COLS = 256
 BLOCK_SUMS, STRIP_SUMS = 1024, 64 * 1024
 #: Strips that a scatter across rows is cut into. Trades threads against long runs of the index.
 STRIPS = 4
+#: With more places than this for each entry, sorting the entries beats a total for each place.
+SORTED_PLACES = 32
 
 
 @compiled
@@ -180,7 +181,7 @@ def suits_sorting(iterator: TensorIterator) -> bool:
         if k != 1 and iterator.axes[k].steps[INDEX]:
             return False
     if kept.size == 1:
-        return iterator.origin.extent > imax(TASK_ELEMENTS, SWEEP * reduced.size)
+        return iterator.origin.extent > imax(TASK_ELEMENTS, SORTED_PLACES * reduced.size)
     return kept.steps[TARGET] == 2 and kept.steps[SOURCE] == 2
 
 
