@@ -36,11 +36,17 @@ def _pieces(input: Any) -> tuple[Backend, list[Any], tuple[int, ...]]:
     return backend, [x if x.ndim else x.reshape(1)], tuple(x.shape)
 
 
+def _indices(operation: TopIndices, backend: Backend, x: Any, axis: int, k: int) -> Any:
+    if x.shape[axis] == k == 1:
+        return backend.library.zeros(x.shape, dtype=backend.int64, device=x.device)
+    return call(operation, backend, None, (x, axis, k))
+
+
 def _best(operation: TopIndices, backend: Backend, pieces: list[Any], axis: int, k: int) -> TopK:
     """Where the pieces cut ``axis``, it takes the best of each piece's best."""
     found = []
     for x in pieces:
-        indices = call(operation, backend, None, (x, axis, min(k, x.shape[axis])))
+        indices = _indices(operation, backend, x, axis, min(k, x.shape[axis]))
         values = (
             gather(x, axis, indices) if backend.is_half(x.dtype) else backend.take_along(x, indices, axis)
         )
@@ -108,7 +114,7 @@ def _index_of(name: str, flags: int, summary: str) -> Callable[..., Any]:
             raise AxisError(f"the input has shape {shape}, so it has no {name[3:]}imum to find")
         pieces = [x.reshape(prod(x.shape)) for x in pieces] if dim is None else pieces
         if len(pieces) == 1:
-            indices = call(operation, backend, None, (pieces[0], along, 1))
+            indices = _indices(operation, backend, pieces[0], along, 1)
         else:
             indices = _best(operation, backend, pieces, along, 1).indices
         kept = [1 if d in reduced else size for d, size in enumerate(shape) if keepdim or d not in reduced]

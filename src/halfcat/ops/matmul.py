@@ -59,20 +59,21 @@ _MATVEC, _ROW_MAJOR_CAST = _Matvec(MATVEC), Join(CAST.spec | ROW_MAJOR)
 
 
 def product_shape(first: Shape, second: Shape) -> Shape:
-    shapes = f"the shapes are {tuple(first)} and {tuple(second)}"
+    def error(cause: str) -> ShapeError:
+        return ShapeError(f"{cause}: the shapes are {tuple(first)} and {tuple(second)}")
+
     if not first or not second:
-        raise ShapeError(f"matmul needs operands of rank 1 or more, but {shapes}")
+        raise error("matmul needs operands of rank 1 or more")
     depth = second[-2] if len(second) > 1 else second[0]
     if first[-1] != depth:
-        raise ShapeError(
-            f"other has size {depth} where the input's last size {first[-1]} is needed: {shapes}"
-        )
+        raise error(f"other has size {depth} where the input's last size {first[-1]} is needed")
+    if len(second) <= 2:
+        return (*first[:-1], *second[1:])
     rank = max(len(first), len(second))
     pairs = list(zip(*[(*[1] * (rank - len(shape)), *shape)[:-2] for shape in (first, second)], strict=True))
     if not all(broadcasts(size, other) for size, other in pairs):
-        raise ShapeError(f"the sizes before the last two do not broadcast: {shapes}")
-    batch = [other if size == 1 else size for size, other in pairs]
-    return (*batch, *first[-2:-1], *(second[-1:] if len(second) > 1 else ()))
+        raise error("the sizes before the last two do not broadcast")
+    return (*[other if size == 1 else size for size, other in pairs], *first[-2:-1], second[-1])
 
 
 def sum_dtype(backend: Backend, *dtypes: Any) -> Any:
@@ -204,7 +205,6 @@ class Matmul(Composite):
         dtype = promoted if dtype is None else dtype
         if dtype == a.dtype == b.dtype and not backend.is_half(dtype):
             return backend.matmul(a, b)
-        wide, shape = sum_dtype(backend, promoted, dtype), product_shape(a.shape, b.shape)
         on_cpu = getattr(a, "is_cpu", True)
         if (
             dtype == a.dtype == b.dtype
@@ -212,6 +212,7 @@ class Matmul(Composite):
             and not (on_cpu and _beats_torch(a, b))
         ):
             return backend.matmul(a, b)
+        wide, shape = sum_dtype(backend, promoted, dtype), product_shape(a.shape, b.shape)
         eager = backend.is_eager(a) and backend.is_eager(b) and not backend.needs_gradient(args)
         with backend.quietly():
             if not eager or 0 in (*a.shape, *b.shape) or not shape:

@@ -64,10 +64,16 @@ from halfcat.kernels.simd.vectors import (
 CHUNK = 512
 #: Keys in the heaps of a block whose columns are searched side by side, which should stay in L2.
 HEAP_KEYS = 32 * 1024
-#: Strips that such columns are cut into, and the additions that the heap costs for each of the ``k``.
-STRIPS, HEAP_COST = 4, 512
+#: Strips that such columns are cut into, and what each of the ``k`` costs, in additions.
+STRIPS, RESULT_COST = 4, 512
+#: Counting takes the square of an axis's length, and beats the heap if that is under this many times ``k``.
+COUNTING_LIMIT = 1500
+#: The methods: a heap for one column at a time, heaps for contiguous columns at once, and counting.
+ONE_HEAP, SIDE_BY_SIDE, COUNTING = range(3)
 INDEX_MASK = MAX_CANDIDATES - 1
 
+new_order = on_stack(c_int16, CHUNK)
+count_bits = primitive(lambda builder, bits: builder.ctpop(bits))
 lowest_bit = primitive(lambda builder, bits: builder.cttz(bits, ir.IntType(1)(1)))
 
 
@@ -101,7 +107,7 @@ def write_indices(heap: Any, k: int, target: int, step: int) -> None:
 def search_unit(kind: int) -> list[Any]:
     """A kernel for blocks whose rows are all of ``dim``.
 
-    A block's ``extent`` is ``k``, its ``scalar`` the flags, and its ``wrap`` whether to search side by side.
+    A block's ``extent`` is ``k``, its ``scalar`` the flags, and its ``wrap`` the method.
     """
     width = KIND_WIDTHS[kind]
     vector, lowest, infinity = (
@@ -145,13 +151,40 @@ def search_unit(kind: int) -> list[Any]:
         return write_ranks(ranks, row, count, ahead, flip, nan_rank)
 
     @compiled
+    def rank_column(block: LoopBlock, ranks: Any, at: int, count: int) -> int:
+        step = block.operands[1].row
+        if step != width:
+            copy_elements(address_of(ranks), at, count, width, step, width)
+        return ranked(block.scalar, ranks, at if step == width else address_of(ranks), count, READ_AHEAD)
+
+    @compiled
+    def count_column(block: LoopBlock, at: int, target: int) -> None:
+        """For at most CHUNK rows. An element's place is the number that beat it, found with no branch."""
+        ranks, order, rows = new_ranks(), new_order(), block.rows
+        rank_column(block, ranks, at, rows)
+        for i in range(rows):
+            own, rank = i & -LANES, ranks[i]
+            earlier = above(address_of(ranks) + own * width, rank - 1) & (1 << i - own) - 1
+            place = count_bits(earlier | above(address_of(ranks) + own * width, rank))
+            start = 0
+            while start < own:
+                place, start = (
+                    place + count_bits(above(address_of(ranks) + start * width, rank - 1)),
+                    start + LANES,
+                )
+            while start + LANES < rows:
+                start += LANES
+                place += count_bits(above(address_of(ranks) + start * width, rank))
+            order[place] = i
+        for place in range(block.extent):
+            words_at(target + place * block.operands[TARGET].jump)[0] = order[place]
+
+    @compiled
     def search_column(block: LoopBlock, at: int, heap: Any) -> None:
-        ranks, k, step, floor = new_ranks(), block.extent, block.operands[1].row, lowest
+        ranks, k, floor = new_ranks(), block.extent, lowest
         for first in range(0, block.rows, CHUNK):
-            count, row = imin(CHUNK, block.rows - first), at + first * step
-            if step != width:
-                copy_elements(address_of(ranks), row, count, width, step, width)
-            best = ranked(block.scalar, ranks, row if step == width else address_of(ranks), count, READ_AHEAD)
+            count = imin(CHUNK, block.rows - first)
+            best = rank_column(block, ranks, at + first * block.operands[1].row, count)
             floor, start = imax(floor, best - 1) if k == 1 else floor, 0
             while start < count and floor < best:
                 hits = above(address_of(ranks) + start * width, floor)
@@ -182,12 +215,16 @@ def search_unit(kind: int) -> list[Any]:
     def kernel(address: int) -> int:
         block = as_block(address)
         target, x, k = block.operands[TARGET], block.operands[1], block.extent
-        together = block.cols if block.wrap else 1
+        if block.wrap == COUNTING:
+            for col in range(block.cols):
+                count_column(block, x.at + col * x.col, target.at + col * target.col)
+            return OK
+        together = block.cols if block.wrap == SIDE_BY_SIDE else 1
         heaps = allocate_scratch(8 * k * together)
         for first in range(0, block.cols if heaps else 0, together):
             for i in range(k * together):
                 words_at(heaps)[i] = lowest << 32 | INDEX_MASK
-            if block.wrap:
+            if block.wrap == SIDE_BY_SIDE:
                 search_columns(block, heaps)
             else:
                 search_column(block, x.at + first * x.col, words_at(heaps))
@@ -236,14 +273,17 @@ def topk(job: Call, args: Any, count: int) -> int:
     bring(iterator, 0, KEPT, SHORT)
     bring(iterator, 1, REDUCED, 1)
     kept, searched, width = iterator.axes[0], iterator.axes[1], iterator.widths[1]
-    side_by_side = kept.steps[1] == width and searched.steps[1] != width
-    cols = ceil_div(TASK_ELEMENTS, searched.size)
-    if side_by_side:  # in strips of whole vectors, of which there are several for the threads
+    method = SIDE_BY_SIDE if kept.steps[1] == width and searched.steps[1] != width else ONE_HEAP
+    if k > 1 and searched.size <= CHUNK and searched.size * searched.size < COUNTING_LIMIT * k:
+        method = COUNTING
+    cost = 1 + udiv(RESULT_COST * k, searched.size)
+    cols = ceil_div(TASK_ELEMENTS, cost * searched.size)
+    if method == SIDE_BY_SIDE:  # in strips of whole vectors, of which there are several for the threads
         cols = imin(ceil_div(kept.size, STRIPS * LANES) * LANES, imin(CHUNK, ceil_div(HEAP_KEYS, k)))
     kept.tile, searched.tile = imin(kept.size, cols), searched.size
-    iterator.batch = imax(udiv(TASK_ELEMENTS, kept.tile * searched.size), 1)
-    origin.extent, origin.scalar, origin.wrap = k, job.flags, side_by_side
-    return run(iterator, job.kernel.main, 1 + udiv(HEAP_COST * k, searched.size))
+    iterator.batch = imax(udiv(TASK_ELEMENTS, cost * kept.tile * searched.size), 1)
+    origin.extent, origin.scalar, origin.wrap = k, job.flags, method
+    return run(iterator, job.kernel.main, cost)
 
 
 def topk_unit() -> list[Any]:
