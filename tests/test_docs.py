@@ -30,19 +30,8 @@ def test_links_lead_to_files(page):
 
 def test_the_public_names():
     assert set(hc.__all__) == {
-        *(
-            "cat",
-            "stack",
-            "split",
-            "chunk",
-            "unstack",
-            "contiguous",
-            "pad_stack",
-            "collate",
-            "Collator",
-            "Buffer",
-        ),
-        *("Loader", "ArrayDataset", "Shards", "Ragged", "take"),
+        *("cat", "stack", "split", "chunk", "unstack", "contiguous", "pad_stack", "Buffer"),
+        *("collate", "Collator", "Loader", "ArrayDataset", "Shards", "Ragged", "take"),
         *("enable", "warm_up", "explain", "options", "empty_cache", "ShapeError", "AxisError"),
     }
     assert all(callable(getattr(hc, name)) for name in hc.__all__)
