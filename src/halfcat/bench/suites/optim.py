@@ -49,7 +49,9 @@ def _contest(sizes: Any, name: str, half: Any, options: dict[str, Any], seed: in
             torch.optim.SGD(model.head.parameters(), 1e-6),
         ]
         ids = cycle(batches)
-        ready = cycle([[grad.to(weights[0].dtype) for grad in grads] for grads in gradients])
+        ready = cycle(
+            [[grad.to(weights[0].dtype) for grad in grads if grad is not None] for grads in gradients]
+        )
 
         def step() -> Any:
             for weight, grad in zip(weights, next(ready), strict=True):

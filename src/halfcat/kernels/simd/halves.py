@@ -6,9 +6,10 @@ from halfcat.core.table import BFLOAT16, FLOAT16, FLOAT32
 from halfcat.jit.target import cpu, triple
 from halfcat.kernels.simd.vectors import Variable, any_lane, floats, integers, splat
 
+IS_ARM = triple().startswith(("aarch64", "arm64"))
 # Without an instruction for it, LLVM converts halves by a library call that may not be linked.
 # Every aarch64 CPU has one, though LLVM may report no features there.
-HAS_HALF_CONVERSION = triple().startswith(("aarch64", "arm64")) or "+f16c" in cpu()[1].split(",")
+HAS_HALF_CONVERSION = IS_ARM or "+f16c" in cpu()[1].split(",")
 
 FLOAT32_INFINITY = 0x7F800000
 # As float32 bits: the least value that rounds to infinity in float16, and the least normal float16.

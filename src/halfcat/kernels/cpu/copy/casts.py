@@ -1,4 +1,8 @@
-"""LLVM instructions that cast lanes as torch does, or as NumPy does on x86, with its NaNs and its errors."""
+"""LLVM instructions that cast lanes as torch does, or as NumPy does, with its NaNs and its errors.
+
+NumPy converts float16 in software on x86, which keeps a signalling NaN. On Arm the CPU converts, makes such a
+NaN quiet, and flags it.
+"""
 
 from collections.abc import Callable
 from functools import reduce
@@ -12,6 +16,7 @@ from halfcat.kernels.simd.halves import (
     FLOAT16_NORMAL,
     FLOAT16_OVERFLOW,
     FLOAT32_INFINITY,
+    IS_ARM,
     Bits,
     bits_of,
     narrow,
@@ -34,7 +39,7 @@ Cast = tuple[ir.Value, ir.Value]
 SIZE, SIGN = 0x7FFFFFFF, 0x80000000
 FLOAT32_NORMAL, FLOAT32_QUIET = 1 << 23, 1 << 22
 #: Below this a value counts as underflowing, even if it is then rounded up to the least normal float32.
-FLOAT32_TINY = 2.0**-126 * (1 - 2.0**-25)
+FLOAT32_TINY = 2.0**-126 * (1 if IS_ARM else 1 - 2.0**-25)
 # As the upper half of a float64's bits.
 FLOAT64_INFINITY, FLOAT64_QUIET, FLOAT64_GAP = 0x7FF00000, 1 << 19, (1023 - 127) << 20
 
@@ -53,6 +58,11 @@ def _flag(builder: ir.IRBuilder, flag: int, *masks: ir.Value) -> ir.Value:
     return builder.select(any_lane(builder, reduce(builder.and_, masks)), WORD(flag), WORD(0))
 
 
+def _flag_signalling(builder: ir.IRBuilder, size: Bits) -> ir.Value:
+    """INVALID if one of these float32 magnitudes is a signalling NaN."""
+    return _flag(builder, INVALID, (size - FLOAT32_INFINITY - 1).test("<", FLOAT32_QUIET - 1))
+
+
 def _upper_halves(builder: ir.IRBuilder, raw: ir.Value) -> Bits:
     """Of float64 lanes, with the last bit set if any below it is."""
     words = builder.bitcast(raw, integers(4, 2 * raw.type.count))
@@ -69,12 +79,15 @@ def _to_float16(builder: ir.IRBuilder, values: ir.Value, source: int) -> Cast:
     def exact() -> Cast:
         payload = size & 0 | 0x200 if source == BFLOAT16 else size >> 13 & 0x3FF
         nan = payload.unless(payload.test("==", 0), 1) | bits >> 16 & 0x8000 | 0x7C00
-        result = builder.select(
-            size.test(">", FLOAT32_INFINITY), builder.trunc(nan.value, rounded.type), rounded
+        is_nan = size.test(">", FLOAT32_INFINITY)
+        result = (
+            rounded if IS_ARM else builder.select(is_nan, builder.trunc(nan.value, rounded.type), rounded)
         )
         flags = _flag(builder, OVERFLOW, size.test(">=", FLOAT16_OVERFLOW), size.test("<", FLOAT32_INFINITY))
         if source == BFLOAT16:
             return result, flags
+        if IS_ARM:
+            flags = builder.or_(flags, _flag_signalling(builder, size))
         inexact = bits.test("!=", bits_of(builder, widen(builder, rounded, FLOAT16)))
         return result, builder.or_(flags, _flag(builder, UNDERFLOW, inexact, size.test("<", FLOAT16_NORMAL)))
 
@@ -115,13 +128,15 @@ def _float64_to_float32(builder: ir.IRBuilder, raw: ir.Value, usual: ir.Value) -
 
 
 def _widened(builder: ir.IRBuilder, raw: ir.Value, usual: ir.Value, source: int) -> Cast:
-    """The CPU makes a signalling NaN quiet. NumPy flags that of a float32, and keeps that of a float16."""
+    """The CPU makes a signalling NaN quiet. NumPy flags that, but on x86 keeps a float16's as it is."""
     size = bits_of(builder, widen(builder, raw, source)) & SIZE
 
     def exact() -> Cast:
         if source == FLOAT32:
-            return usual, _flag(builder, INVALID, (size - FLOAT32_INFINITY - 1).test("<", FLOAT32_QUIET - 1))
+            return usual, _flag_signalling(builder, size)
         was_signalling = ((bits_of(builder, raw) & 0x7FFF) - 0x7C01).test("<", 0x1FF)
+        if IS_ARM:
+            return usual, _flag(builder, INVALID, was_signalling)
         not_quiet = splat(
             usual.type, ~(FLOAT64_QUIET << 32 if usual.type.element.width == 64 else FLOAT32_QUIET)
         )
