@@ -267,12 +267,33 @@ def test_an_empty_sample_takes_the_dtype_and_rank_of_the_others(backend, empty, 
         assert_same(as_numpy(collator([boxes, empty])), np.array([[[2**40 + 1, 2]], [[-1, -1]]]))
 
 
-def test_tuples_of_numbers_are_padded_as_lists_are():
-    batch = hc.Collator(pad=0)(
-        [{"a": (1, 2), "b": ((1, 2),), "c": Point(1, 2)}, {"a": (3,), "b": ((3, 4),), "c": Point(3, 4)}]
-    )
-    assert (batch["a"].tolist(), batch["b"].tolist()) == ([[1, 2], [3, 0]], [[[1, 2]], [[3, 4]]])
-    assert batch["c"].x.tolist() == [1, 3]
+def test_tuples_are_sequences_where_they_are_named_or_uneven_or_rows():
+    samples = [
+        {"a": (1, 2), "b": ((1, 2),), "c": Point(1, 2), "d": [(1, 2)]},
+        {"a": (3,), "b": ((3, 4),), "c": Point(3, 4), "d": [(3, 4)]},
+    ]
+    named, unnamed = (hc.Collator(pad=pad)(samples) for pad in (dict.fromkeys("abcd", 0), 0))
+    assert named["b"].tolist() == [[[1, 2]], [[3, 4]]]
+    for batch in (named, unnamed):
+        assert (batch["a"].tolist(), batch["d"].tolist()) == ([[1, 2], [3, 0]], [[[1, 2]], [[3, 4]]])
+        assert batch["c"].x.tolist() == [1, 3]
+    assert hc.Collator(pad=0, mask="mask")([(1, 2), (3, 4)])["input_ids"].tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize("pad", [0, {"item": 0}], ids=["everywhere", "inherited"])
+@pytest.mark.parametrize(
+    ("records", "expected"),
+    [
+        ([(480, 0.5), (600, 1.5)], [[480, 600], [0.5, 1.5]]),
+        ([([1, 2], 7), ([3], 8)], [[[1, 2], [3, 0]], [7, 8]]),
+        ([[[1, 2], 7], [[3], 8]], [[[1, 2], [3, 0]], [7, 8]]),
+        ([([1, 2], [4, 5]), ([3], [6, 7])], [[[1, 2], [3, 0]], [[4, 5], [6, 7]]]),
+    ],
+)
+def test_padding_leaves_records_as_fields(pad, records, expected):
+    batch = hc.Collator(pad=pad)([{"item": {"record": record}} for record in records])
+    assert [field.tolist() for field in batch["item"]["record"]] == expected
+    assert [field.tolist() for field in hc.Collator(pad=0)(records)] == expected
 
 
 def test_a_field_that_is_none_in_every_sample_is_carried_along():

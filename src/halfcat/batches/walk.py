@@ -5,7 +5,7 @@ import dataclasses
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, MutableSequence, Sequence
-from operator import attrgetter
+from operator import attrgetter, length_hint
 from typing import Any
 
 import numpy as np
@@ -70,11 +70,18 @@ def _place(path: Path) -> str:
 
 
 def holds_numbers(value: Any) -> bool:
-    """Whether it is a list or plain tuple of numbers, or of such."""
+    """Whether it is a list or plain tuple of numbers, or one of such sequences."""
     if type(value) not in (list, tuple):
         return False
-    kinds = dict(zip(map(type, value), value, strict=True))  # an example of each
-    return all(is_number(item) or holds_numbers(item) for item in kinds.values())
+    examples = dict(zip(map(type, value), value, strict=True)).values()
+    return all(map(is_number, examples)) or all(map(holds_numbers, examples))
+
+
+def _are_sequences(samples: Sequence[Any], first: tuple[Any, ...], is_named: bool) -> bool:
+    """Whether the plain tuples of a padded field are sequences, and not records such as (height, width)."""
+    if not holds_numbers(first):
+        return False
+    return (is_named and list not in map(type, first)) or len(set(map(length_hint, samples))) > 1
 
 
 def _misfit(samples: Sequence[Any], padded: bool, path: Path) -> Exception | None:
@@ -142,11 +149,8 @@ def _rebuilt(model: Any, parts: Any) -> Any:
             return type(model)(parts)
         clone: Any = copy.copy(model)  # it may have attributes of its own
         for name, value in getattr(clone, "__dict__", {}).items():
-            if type(value) in (
-                dict,
-                list,
-                OrderedDict,
-            ):  # where it keeps its items, which are still the sample's
+            # It may keep its items in one of these, which it would share with the sample.
+            if type(value) in (dict, list, OrderedDict):
                 clone.__dict__[name] = copy.copy(value)
         for key, part in parts.items() if isinstance(parts, dict) else enumerate(parts):
             clone[key] = part
@@ -159,16 +163,16 @@ class Walk:
     """The collation of one batch."""
 
     def __init__(self, options: Options) -> None:
-        self.fills, self.outbox = fills_of(options), worker_outbox()
+        self.fills, self.masks, self.outbox = fills_of(options), bool(options.mask), worker_outbox()
         self.registered = registered_with_torch() if options.style.to == "torch" else ()
 
     def field(self, samples: Sequence[Any], style: Style, path: Path) -> Any:
         if samples[0] is None and path and all(sample is None for sample in samples):
             return None
-        is_named = self.fills and path and path[-1] in self.fills
+        is_named = bool(self.fills and path) and path[-1] in self.fills
         if is_named:
             style = style._replace(fill=self.fills[path[-1]])
-        join = self._join_for(samples, style)
+        join = self._join_for(samples, style, is_named)
         if join is None:
             return self._container(samples, style, path)
         try:
@@ -186,7 +190,7 @@ class Walk:
                 raise refusal
         return result
 
-    def _join_for(self, samples: Sequence[Any], style: Style) -> Join | None:
+    def _join_for(self, samples: Sequence[Any], style: Style, is_named: bool) -> Join | None:
         first = samples[0]
         if style.fill is not None and fields.is_empty(first):
             first = next((sample for sample in samples if not fields.is_empty(sample)), first)
@@ -197,8 +201,10 @@ class Walk:
             return _JOINS[kind]
         if is_tensor(first):
             return fields.arrays
-        if (kind is list or kind is tuple) and style.fill is not None:
+        if kind is list and style.fill is not None:
             return fields.number_lists if holds_numbers(first) else None
+        if kind is tuple and style.fill is not None:
+            return fields.number_lists if _are_sequences(samples, first, is_named or self.masks) else None
         if kind is dict or kind is tuple:
             return None
         return next((join for base, join in _JOINS.items() if isinstance(first, base)), None)
