@@ -245,3 +245,11 @@ def test_a_cpu_quota_limits_the_threads(version, root, files, expected, tmp_path
     finally:
         monkeypatch.undo()
         control.thread_limit()
+
+
+def test_more_cores_than_the_team_has_room_for(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(cores, "usable", lambda places: 384)
+        patch.setattr(torch, "get_num_threads", lambda: 384)
+        limit = control.thread_limit()
+    assert control.thread_limit() <= limit == len(control.team.workers)

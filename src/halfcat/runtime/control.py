@@ -80,7 +80,7 @@ def _set_thread_limit() -> None:
         return
     bound = cores.openmp_places()
     openmp.largest = cores.usable(bound)
-    team.limit = openmp.largest if team.follows_torch else settings.current.threads
+    team.limit = min(openmp.largest, state.MAX_THREADS) if team.follows_torch else settings.current.threads
     team.cpus[:] = [sum(1 << cpu % 64 for cpu in bound if cpu // 64 == i) for i in range(len(team.cpus))]
     team.has_cpus = bool(bound)
 
