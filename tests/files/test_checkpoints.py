@@ -174,7 +174,7 @@ def test_keep_exempts_keys_from_the_cast(model):
         "weight:int8 SCB",
         "weight:uint32 scales biases",
         "qweight:int32 qzeros:int32 scales",
-        "weight._data:int8 weight._scale input_quantizer._amax",
+        "weight._data:int8 weight._scale weight._shift input_quantizer._amax",
         "up_proj:float8_e4m3fn up_proj_scale",
         "blocks:uint8 exponents:float8_e8m0fnu",
         "k_scale v_scale",

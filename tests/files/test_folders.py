@@ -103,7 +103,7 @@ def test_what_may_be_missed_is_reported(index):
 
 
 @pytest.mark.parametrize(
-    ("size", "files"), [(1, 5), (400, 5), ("800", 3), ("1 kb", 2), ("1.6KB", 2), ("1.6KiB", 1)]
+    ("size", "files"), [(1, 5), (400, 5), (8e2, 3), ("800", 3), ("1 kb", 2), ("1.6KB", 2), ("1.6KiB", 1)]
 )
 def test_shard_sizes(index, size, files):
     hc.files.convert("m", "out", max_shard_size=size)
@@ -284,3 +284,11 @@ def test_a_failure_at_any_point_leaves_what_was_there(index, monkeypatch, exists
             assert snapshot() == before
     assert successes > 10
     assert_weights({key: rows[:] for key, rows in hc.files.open("out").items()}, "f2")
+
+
+@pytest.mark.parametrize("name", ["adapter_model.safetensors", "vision_model.bin", "text_model/model.bin"])
+def test_another_model_in_the_folder_is_not_left_behind_in_silence(index, name):
+    Path("m", name).parent.mkdir(exist_ok=True)
+    Path("m", name).touch()
+    with pytest.warns(UserWarning, match=f"left behind: '{name.partition('/')[0]}"):
+        hc.files.convert("m", "out")

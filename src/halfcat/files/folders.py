@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
-from operator import index
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,8 @@ _WEIGHTS = re.compile(
 )
 #: Those of them that are surely this model in another form, or the state of its training.
 _SAME_MODEL = re.compile(
-    r"(\w+_)?model\b|consolidated\b|shard-\d|training_args\b|optimizer\b|scheduler\b|rng_state|onnx/|original/"
+    r"(diffusion_)?((pytorch|tf|flax|rust|openvino)_)?model[.-]|consolidated\b|shard-\d|onnx/|original/"
+    r"|training_args\b|optimizer\b|scheduler\b|rng_state"
 )
 _CONFIG = "config.json"
 _DTYPE_KEYS = ("dtype", "torch_dtype")
@@ -46,7 +46,7 @@ def is_folder_name(output: str) -> bool:
 
 def _shard_bytes(size: int | str) -> int:
     """KB, MB, GB and TB are powers of 1,000, as on the hub."""
-    nbytes = 0 if isinstance(size, str) else index(size)
+    nbytes = 0 if isinstance(size, str) else int(size)
     if isinstance(size, str) and (found := _SIZE.fullmatch(size.strip())):
         power = " KMGT".index((found["prefix"] or " ").upper())
         nbytes = int(Decimal(found["number"]) * (1024 if found["binary"] else 1000) ** power)

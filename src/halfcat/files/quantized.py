@@ -15,7 +15,7 @@ _SCALE = re.compile(
     r"|\w*scale_inv|scale_(weight|input)|(nested_)?(absmax|quant_map)|_?amax|SCB"
 )
 #: Words that mark a scale only beside a quantised tensor: norms and temperatures are called scale too.
-_SCALE_WORD = re.compile(r"scale|zero|max|offset|quant", re.IGNORECASE)
+_SCALE_WORD = re.compile(r"scale|zero|max|offset|shift|quant", re.IGNORECASE)
 _WEIGHT = re.compile(r"weight|^W_q$|^codes$|^trellis$")
 #: What a quantised layer and its neighbours hold besides scales.
 _ORDINARY = re.compile(r"weight|\w*bias")
