@@ -193,3 +193,7 @@ def test_listed_integers_past_int64_are_exact_or_refused():
     with pytest.raises(OverflowError, match="input 0"):
         pad_stack(rows)
     assert pad_stack(rows, dtype=np.uint64).tolist() == [rows[0], [7, 0]]
+    mixed = [[np.uint64(2**63 + 1), 1]]
+    with pytest.raises(OverflowError, match="input 0"):
+        pad_stack(mixed)
+    assert pad_stack(mixed, dtype=np.uint64).tolist() == [[2**63 + 1, 1]]

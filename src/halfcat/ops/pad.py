@@ -52,7 +52,8 @@ def _from_list(i: int, values: Any, dtype: Any) -> Any:
     array = np.asanyarray(values)
     integers = dtype is not None and np.dtype(dtype).kind in "iu"
     is_large = array.dtype.kind in "uf" and array.size > 0 and array.max() >= 2**63
-    if is_large and all(isinstance(value, int) for value in np.array(values, object).flat):
+    kinds = (int, np.integer) if array.dtype.kind == "f" else int  # uint64 scalars alone stay exact
+    if is_large and all(isinstance(value, kinds) for value in np.array(values, object).flat):
         if dtype is None:
             raise OverflowError(f"input {i} holds an integer that int64 cannot: give dtype=np.uint64")
         return np.array(values, dtype)
