@@ -88,3 +88,11 @@ def test_more_shards_than_descriptors(shards):
         print(len(rows), rows.arrays[-1].tolist())
     """
     assert run_python(code).strip() == f"300 {ROWS[299:300].tolist()}"
+
+
+def test_a_pickle_refuses_a_file_that_was_saved_again():
+    np.save("rows.npy", np.ones((2, 3), np.float32))
+    stored = pickle.dumps(hc.files.open("rows.npy"))
+    np.save("rows.npy", np.ones((2, 3), np.float64))
+    with pytest.raises(ValueError, match="replaced or resized"):
+        pickle.loads(stored)

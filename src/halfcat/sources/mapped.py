@@ -60,8 +60,8 @@ class _Call:
 
 def _reopen(path: str, writable: bool, inode: int, size: int) -> np.ndarray:
     now = os.stat(path)
-    if now.st_ino != inode or now.st_size < size:
-        raise ValueError(f"{path} has been replaced or truncated since it was mapped")
+    if now.st_ino != inode or now.st_size != size:  # np.save writes over a file, which keeps its inode
+        raise ValueError(f"{path} has been replaced or resized since it was mapped")
     return map_file(path, writable)
 
 
