@@ -10,7 +10,8 @@ import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 from halfcat import settings
 from halfcat.backends.base import DYNAMO, Backend, is_traced
@@ -34,6 +35,8 @@ from halfcat.kernels.cpu import registry
 from halfcat.runtime import control
 
 Arguments = tuple[Any, ...]
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
 
 #: Why some kernels are unavailable in this process, latest last.
 failures: list[str] = []
@@ -144,6 +147,22 @@ def run(
             return (None, result) if type(result) is int else (result, OK)
         if status != OK:
             return None, status
+
+
+def untraced(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+    """``torch.compiler.disable``, applied once the program has imported torch's compiler.
+
+    It is for code that makes batches, which a training loop that is compiled whole would otherwise trace.
+    """
+    disabled: list[Callable[Parameters, Result]] = []
+
+    @wraps(function)
+    def wrapper(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+        if not disabled and DYNAMO in _modules and hasattr(_modules[DYNAMO], "disable"):
+            disabled.append(_modules[DYNAMO].disable(function))
+        return (disabled[0] if disabled else function)(*args, **kwargs)
+
+    return wrapper
 
 
 def should_wait() -> bool:

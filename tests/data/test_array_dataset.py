@@ -157,3 +157,17 @@ def test_workers_reopen_files(tmp_path, context):
     batches = epoch(dataset, hc.collate, num_workers=1, multiprocessing_context=context)
     assert_same_batches(batches, epoch(dataset, hc.collate))
     assert as_numpy(batches[0]["whole"])[0, 0] % 4096 == 0
+
+
+def test_several_indices_give_what_a_tensor_dataset_gives():
+    plain = Subset(TensorDataset(torch.arange(12).view(6, 2), torch.arange(6)), [5, 3, 1, 0])
+    dataset, batches = hc.ArrayDataset(plain), [[0, 3], [-2]]
+    for got, rows in zip(DataLoader(dataset, None, sampler=batches), batches, strict=True):
+        assert [x.tolist() for x in got] == [x.tolist() for x in plain[rows]]
+    assert dataset[::-2][1].tolist() == dataset[torch.tensor([3, 1])][1].tolist() == [0, 3]
+
+
+def test_gradients_of_shards_are_refused_in_a_worker():
+    dataset = hc.ArrayDataset(hc.Shards([torch.ones(2, 2, requires_grad=True)]))
+    with pytest.raises(RuntimeError, match="cannot leave a worker"):
+        next(iter(DataLoader(dataset, 2, num_workers=1, collate_fn=hc.collate, timeout=60)))

@@ -231,3 +231,71 @@ def test_numpy_batches_need_no_torch():
         print(next(iter(loader))["m"].sum())
     """
     assert run_python(code, HALFCAT_DELEGATE="0") == "3\n"
+
+
+def test_a_trainer_may_outlive_the_main_thread():
+    run_python("""
+        import os, threading, numpy as np, halfcat as hc
+        def train():
+            threading.main_thread().join()
+            status = 1
+            try:
+                status = sum(1 for _ in loader) != 40
+            finally:
+                os._exit(status)
+        loader = hc.Loader(np.arange(40), 1, to="numpy", read_ahead=True)
+        threading.Thread(target=train).start()
+    """)
+
+
+def test_no_grad_holds_for_every_batch():
+    loader = hc.Loader(torch.ones(100, 2, requires_grad=True), 1, read_ahead=True)
+    with torch.no_grad():
+        assert not any(batch.requires_grad for batch in loader)
+
+
+def test_a_batch_size_beyond_int64(gather_kernels_only):
+    assert [batch.tolist() for batch in hc.Loader(np.arange(3), 2**70)] == [[0, 1, 2]]
+
+
+def test_a_tensor_that_is_transposed_in_place(gather_kernels_only):
+    x = torch.arange(4).view(2, 2)
+    loader = hc.Loader(x, 2)
+    assert torch.equal(*loader, x)
+    x.t_()
+    assert torch.equal(*loader, x)
+
+
+def test_a_forked_child_can_finish_an_epoch():
+    run_python("""
+        import os, signal, numpy as np, halfcat as hc
+        batches = iter(hc.Loader(np.arange(2000), 1, to="numpy", read_ahead=True))
+        next(batches)
+        if not os.fork():
+            signal.alarm(60)
+            os._exit([batch.item() for batch in batches] != list(range(1, 2000)))
+        assert os.wait()[1] == 0
+    """)
+
+
+@pytest.mark.parametrize("kind", ["Loader", "ArrayDataset", "samples", "Shards"])
+def test_an_epoch_inside_a_compiled_function(kind, any_path):
+    x, ids = np.arange(10, dtype=np.float16), hc.Ragged(torch.arange(10), range(11))
+    fields, shards = {"x": x, "ids": ids}, hc.Shards(torch.arange(10)[:, None].split(3))
+    samples = [{"x": x[i], "ids": [i]} for i in range(10)]
+    rows = torch.arange(10).split(4)
+    batches = {
+        "Loader": hc.Loader(fields, 4, shuffle=True, pad=0),
+        "ArrayDataset": torch.utils.data.DataLoader(hc.ArrayDataset(fields), 4, collate_fn=hc.collate),
+        "samples": torch.utils.data.DataLoader(samples, 4, collate_fn=hc.Collator(pad=0)),
+        "Shards": ({"x": shards[index, 0], "ids": hc.take(shards, index)} for index in rows),
+    }[kind]
+
+    def epoch():
+        total = 0
+        for batch in batches:
+            total += (batch["x"] * batch["ids"][:, 0]).sum()
+        return total
+
+    torch.compiler.reset()
+    assert torch.compile(epoch, backend="eager")() == sum(i * i for i in range(10))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 from halfcat.batches.options import TARGETS, TOKENS, Options, check_packable, checked_options, masked_field
 from halfcat.batches.unread import UnreadSamples
 from halfcat.batches.walk import Walk, column_of, has_own_join_for_arrays, holds_numbers
+from halfcat.dispatch import untraced
 from halfcat.errors import ShapeError
 
 PICKLE_VERSION = 1
@@ -77,6 +78,7 @@ class Collator:
     ) -> None:
         self._options = checked_options(pad, side, multiple, dtype, mask, pack, to)
 
+    @untraced
     def __call__(self, batch: Sequence[Any]) -> Any:
         options = self._options
         if type(batch) is UnreadSamples:

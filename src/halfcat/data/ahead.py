@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from time import perf_counter, process_time, thread_time
 from typing import Any, NamedTuple
 
@@ -88,16 +89,19 @@ def read_in_turn(
     ``ahead`` says whether to use a thread, or is None to go by the timings. ``prepare`` is its first call.
     """
 
-    jobs, pace = iter(jobs), _Pace()
+    jobs, pace, process = iter(jobs), _Pace(), os.getpid()
     pool = ThreadPoolExecutor(1, "halfcat-loader", prepare)  # which starts with its first job
     coming: Future[_Reading] | None = None
     job = next(jobs, None)
     try:
         while job is not None:
+            if os.getpid() != process:  # a forked child has the pool, but not its thread
+                coming, ahead = None, False
             reading = coming.result() if coming else _timed(read, job)
             job, coming = next(jobs, None), None
             if job is not None and (pace.suits_a_thread() if ahead is None else ahead):
-                coming = pool.submit(contextvars.copy_context().run, _timed, read, job)
+                with suppress(RuntimeError):  # the main thread has ended, or no thread can be started
+                    coming = pool.submit(contextvars.copy_context().run, _timed, read, job)
             start, cpu = perf_counter(), process_time()
             yield reading.result.pop()
             away, away_cpu = perf_counter() - start, process_time() - cpu

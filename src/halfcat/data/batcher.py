@@ -83,9 +83,8 @@ class Batcher:
         self._gather = Gather(list(present.values()), dtypes)
         #: For an average row.
         self.row_bytes = sum(column.row_bytes for column in present.values())
-        self.source_bytes = sum(
-            x.nbytes for rows in {x.source for x in present.values()} for x in rows.arrays
-        )
+        self._arrays = [x for rows in {column.source for column in present.values()} for x in rows.arrays]
+        self.source_bytes = sum(x.nbytes for x in self._arrays)
         self.width = len(present)
 
     def __call__(
@@ -99,6 +98,9 @@ class Batcher:
             return self.fields.each_rebuilt(parts)
         batches = map(dict, map(zip, repeat(self._names), zip(*parts, strict=False)))
         return map(check_packed, batches) if self._options.pack else batches
+
+    def requires_grad(self) -> bool:
+        return any(getattr(array, "requires_grad", False) for array in self._arrays)
 
     def __reduce__(self) -> Any:
         return Batcher, self._arguments

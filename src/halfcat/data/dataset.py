@@ -12,6 +12,8 @@ from halfcat.batches.results import allocate, worker_outbox
 from halfcat.batches.unread import UnreadSamples
 from halfcat.data.batcher import Batcher, casts_of, plain_column
 from halfcat.data.fields import Fields, overrides_getitem
+from halfcat.data.taking import take
+from halfcat.dispatch import untraced
 from halfcat.sources.checks import checked_rows
 from halfcat.sources.columns import offsets_of
 from halfcat.sources.gathering import Gather
@@ -26,9 +28,8 @@ def _for_trainer(outbox: Any, shape: tuple[int, ...], dtype: Any) -> Any:
 
 
 def _as_index(indices: Any) -> Any:
-    return (
-        as_array(indices) if type(indices) is list else indices
-    )  # three times as fast as NumPy reads a list
+    """``as_array`` reads a list three times as fast as NumPy does."""
+    return as_array(indices) if type(indices) is list else indices
 
 
 class ArrayDataset:
@@ -49,7 +50,11 @@ class ArrayDataset:
     def __len__(self) -> int:
         return self.fields.length
 
-    def __getitem__(self, index: int) -> Any:
+    def __getitem__(self, index: Any) -> Any:
+        """A sample; or for several indices, as a batch sampler gives them, those rows of each field."""
+        if isinstance(index, slice | list | range) or getattr(index, "ndim", 0) > 0:
+            rows = self.fields.rows(range(len(self))[index] if isinstance(index, slice) else index)
+            return self.fields.rebuilt([None if x is None else take(x, rows) for x in self.fields.sources])
         row = operator.index(index)
         if not -len(self) <= row < len(self):
             raise IndexError(f"index {row} is out of range for {len(self)} rows")
@@ -58,6 +63,7 @@ class ArrayDataset:
             [None if source is None else source[row] for source in self.fields.sources]
         )
 
+    @untraced
     def __getitems__(self, indices: Any) -> Any:
         if type(self) is not ArrayDataset and overrides_getitem(self):
             return [self[index] for index in indices]
@@ -69,6 +75,7 @@ class ArrayDataset:
         columns = [plain_column(source) for source in self.fields.sources if source is not None]
         return Gather(columns, [column.dtype for column in columns])
 
+    @untraced
     def read_samples(self, indices: Any) -> list[Any]:
         """The samples are views of one new array for each field."""
         rows, parts = self.fields.rows(indices), []
@@ -92,12 +99,13 @@ class ArrayDataset:
             self._batchers = (batchers if len(batchers) < KEPT_BATCHERS else {}) | {id(options): known}
         return known[1]
 
+    @untraced
     def read_batch(self, indices: Any, options: Options) -> Any:
         """What a Collator with these options makes of the samples, or None if it has to see them."""
         batcher, outbox = self._batcher(options), worker_outbox()
         if batcher is None or not len(indices):
             return None
-        if outbox and any(getattr(source, "requires_grad", False) for source in self.fields.sources):
+        if outbox and batcher.requires_grad():
             return None
         rows = self.fields.rows(_as_index(indices))
         (batch,) = batcher(rows, len(rows), partial(_for_trainer, outbox) if outbox else None)

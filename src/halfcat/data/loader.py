@@ -16,6 +16,7 @@ from halfcat.data.ahead import DiskWatch, read_in_turn
 from halfcat.data.batcher import Batcher, casts_of
 from halfcat.data.fields import Fields
 from halfcat.data.order import network_for, shuffled
+from halfcat.dispatch import untraced
 from halfcat.kernels.gather.feistel import Network
 
 #: Small batches are read several at a time, up to so many bytes and arrays. Trades calls against the cache.
@@ -42,7 +43,7 @@ def _can_pin(to: str) -> bool:
     if to != "torch":
         raise ValueError("pin_memory is for tensors, but to='numpy' is given")
     if not (available := library("torch").accelerator.is_available()):
-        warnings.warn("pin_memory=True has no effect without an accelerator", stacklevel=3)
+        warnings.warn("pin_memory=True has no effect without an accelerator", stacklevel=4)
     return available
 
 
@@ -65,6 +66,7 @@ class Loader:
     [[8]] tensor([1])
     """
 
+    @untraced
     def __init__(
         self,
         fields: Any,
@@ -130,18 +132,16 @@ class Loader:
         if first <= regular < batches:
             yield rows - 1, rows
 
+    @untraced
     def _read(self, network: Network | None, group: tuple[int, int]) -> Any:
         first, end = group
         places = self.rank + first * self.world_size, self.rank + end * self.world_size, self.world_size
-        rows, indices = (
-            shuffled(network, *places) if network else np.arange(*places),
-            self._batcher.fields.indices,
-        )
-        rows = rows if indices is None else indices[rows]
+        rows = shuffled(network, *places) if network else np.arange(*places)
+        if (indices := self._batcher.fields.indices) is not None:
+            rows = indices[rows]
+        size, allocate = min(self.batch_size, len(rows)), _pinned if self.pin_memory else None
         with self._disk as should_request:
-            return self._batcher(
-                rows, self.batch_size, _pinned if self.pin_memory else None, should_request and self.shuffle
-            )
+            return self._batcher(rows, size, allocate, should_request and self.shuffle)
 
     def _thread_setup(self) -> Callable[[], None]:
         """A new thread would pin memory on the first device, and make a context there."""
@@ -150,12 +150,14 @@ class Loader:
         accelerator = sys.modules["torch"].accelerator
         return partial(accelerator.set_device_index, accelerator.current_device_index())
 
+    @untraced
     def __iter__(self) -> Iterator[Any]:
         epoch, first = self._start
         self._start, self._reached = (epoch + 1, 0), [epoch, first]
         network = network_for(self._batcher.fields.length, self.seed, epoch) if self.shuffle else None
         read, groups = partial(self._read, network), self._groups(first)
-        return _counted(read_in_turn(read, groups, self.read_ahead, self._thread_setup()), self._reached)
+        ahead = False if self._batcher.requires_grad() else self.read_ahead  # no_grad is per thread
+        return _counted(read_in_turn(read, groups, ahead, self._thread_setup()), self._reached)
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next iteration that epoch. A state that has just been loaded keeps its place in it."""

@@ -37,10 +37,10 @@ class RowMap:
         return getattr(source, "row_map", None) or RowMap((source,), (0, source.shape[0]))
 
     def places(self) -> list[Any]:
-        """Changes when a tensor's memory moves, as in ``share_memory_``, or it starts to record gradients."""
+        """Changes when a tensor moves, as in ``share_memory_`` or ``t_``, or starts to record gradients."""
         if not is_tensor(self.arrays[0]):
             return []
-        return [(x.data_ptr(), x.nbytes, x.requires_grad) for x in self.arrays]
+        return [(x.data_ptr(), x.nbytes, x.stride(), x.requires_grad) for x in self.arrays]
 
     def select(self, rows: np.ndarray) -> Any:
         """A new array of these rows, which are in range."""

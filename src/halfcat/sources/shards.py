@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from halfcat.backends import is_tensor
+from halfcat.dispatch import untraced
 from halfcat.errors import ShapeError
 from halfcat.joins import cat
 from halfcat.sources.checks import checked_array
@@ -57,6 +58,7 @@ class Shards:
     def __len__(self) -> int:
         return self.shape[0]
 
+    @untraced
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, tuple):
             first, *rest = (slice(None), *index) if not index or index[0] is Ellipsis else index
