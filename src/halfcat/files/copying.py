@@ -29,7 +29,7 @@ BUFFER_BYTES = 64 << 20
 KERNEL_JOB_BYTES = 16 << 20
 #: A smaller copy is made by NumPy, whose call costs less.
 KERNEL_COPY_BYTES = 32 << 10
-#: Writes to one file take turns, so more threads than this only wait.
+#: Writes to one file take turns, so more threads than this only wait, and as many files are written at once.
 MAX_THREADS = 4
 #: With arrays of fewer bytes than this on average, threads spend their time queueing for the GIL.
 THREADED_BYTES = 64 << 10
@@ -52,7 +52,7 @@ def for_each_tile(workload: Workload, action: Callable[[Tile], None], advance: C
     if not workload.nbytes:
         return
     threads = _thread_count(workload)
-    tiles = enumerate((transfer, *tile) for transfer in workload for tile in transfer.tiles())
+    tiles = enumerate(workload.tiles(MAX_THREADS))
     lock, failures = threading.Lock(), dict[int, BaseException]()
 
     def work(*helpers: threading.Thread) -> None:

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from itertools import chain, product
+from itertools import chain, groupby, product, zip_longest
 from operator import sub
 from typing import NamedTuple
 
@@ -154,3 +154,13 @@ class Workload:
 
     def __iter__(self) -> Iterator[Transfer]:
         return chain.from_iterable(map(self._transfers_of, self._steps))
+
+    def tiles(self, files: int) -> Iterator[tuple[Transfer, Shape, Shape]]:
+        """Each tile's transfer, corner and shape, from up to that many output files in turn."""
+        groups = [list(steps) for _, steps in groupby(self._steps, lambda step: step.targets[0].file)]
+
+        def lane(first: int) -> Iterator[tuple[Transfer, Shape, Shape]]:
+            for step in chain.from_iterable(groups[first::files]):
+                yield from ((own, *tile) for own in self._transfers_of(step) for tile in own.tiles())
+
+        return filter(None, chain.from_iterable(zip_longest(*map(lane, range(files)))))
