@@ -32,7 +32,8 @@ def _is_readable(kind: Any) -> bool:
 
 def _has_nulls(array: Any) -> bool:
     array = _stored(array)
-    return array.null_count > 0 or (_is_list(array.type) and _has_nulls(array.flatten()))
+    # Not flatten(), which imports pyarrow.compute.
+    return array.null_count > 0 or (_is_list(array.type) and _has_nulls(_split(array)[0]))
 
 
 def _split(lists: Any) -> tuple[Any, np.ndarray]:
