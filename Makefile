@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test checked lint bench gpu
+.PHONY: demo test checked lint bench jobs gpu
 
 demo: .venv/installed
-	$(BIN)/halfcat bench --quick
+	$(BIN)/halfcat bench demo
 
 test: .venv/installed-dev
 	$(BIN)/pytest -q
@@ -22,6 +22,10 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/halfcat bench joins cuts --chart docs/speed.png
+
+# One job: make jobs JOBS=search
+jobs: .venv/installed-dev
+	$(BIN)/python benchmarks/jobs.py $(JOBS)
 
 # For a GPU machine whose Python has the packages already: installs and downloads nothing.
 gpu:

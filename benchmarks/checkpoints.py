@@ -7,27 +7,22 @@ Each side runs in a new process and syncs what it writes. The inputs are in the 
 """
 
 import argparse
+import hashlib
 import inspect
 import json
 import math
 import os
-import resource
 import shutil
-import statistics
 import subprocess
-import sys
 import tempfile
-import time
+import zlib
 from pathlib import Path
 
 import numpy as np
+from processes import measure, medians
 
 import halfcat as hc
 
-PRELUDE = """
-import atexit
-atexit.register(lambda: print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
-"""
 SYNC = """
 import os, pathlib
 for path in pathlib.Path({output!r}).iterdir():
@@ -76,7 +71,6 @@ def with_halfcat(*words):
 
 
 def with_cp(source, output):
-    import subprocess
 
     subprocess.run(["cp", "-rL", source, output], check=True)
 
@@ -117,21 +111,17 @@ def write_inputs(folder, nbytes, dtype, grid):
 
 def run(function, arguments, output):
     """Wall seconds, CPU seconds and peak megabytes."""
-    code = f"{PRELUDE}\n{inspect.getsource(function)}\n{function.__name__}(*{arguments!r})\n"
+    code = f"{inspect.getsource(function)}\n{function.__name__}(*{arguments!r})\n"
     shutil.rmtree(output, ignore_errors=True)
     os.sync()
-    before, start = resource.getrusage(resource.RUSAGE_CHILDREN), time.perf_counter()
-    peak = subprocess.check_output([sys.executable, "-c", code + SYNC.format(output=output)])
-    wall, after = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
-    return wall, sum(after[:2]) - sum(before[:2]), int(peak) * 1024 / 1e6
+    return measure(["-c", code + SYNC.format(output=output)])[1]
 
 
-def require_same(ours, theirs):
-    ours, theirs = hc.files.open(ours), hc.files.open(theirs)
-    assert ours.keys() == theirs.keys()
-    for key, rows in ours.items():
-        a, b = rows.arrays[0], theirs[key].arrays[0]
-        assert (a.dtype, a.shape) == (b.dtype, b.shape) and a.tobytes() == b.tobytes(), key
+def digest(folder):
+    """Of a checkpoint's keys, dtypes, shapes and bytes, however it is sharded."""
+    tensors = sorted((key, rows.arrays[0]) for key, rows in hc.files.open(folder).items())
+    facts = [(key, x.dtype.name, x.shape, zlib.crc32(x.view(np.uint8))) for key, x in tensors]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
 def contest(name, source, dtype, by_ranks, root, rounds):
@@ -148,12 +138,12 @@ def contest(name, source, dtype, by_ranks, root, rounds):
     if not dtype:
         sides["cp"] = with_cp, (source, copy), copy
     samples = [[run(*side) for side in sides.values()] for _ in range(rounds)]
-    require_same(ours, theirs)
-    medians = [list(map(statistics.median, zip(*side, strict=True))) for side in zip(*samples, strict=True)]
+    assert digest(ours) == digest(theirs)
+    figures = [medians(side) for side in zip(*samples, strict=True)]
     print(f"{name}, {nbytes / 1e6:,.0f} MB")
-    for side, (wall, cpu, peak) in zip(sides, medians, strict=True):
+    for side, (wall, cpu, peak) in zip(sides, figures, strict=True):
         print(
-            f"  {side:8}{wall:6.2f} s {wall / medians[0][0]:5.1f}x {cpu:6.2f} CPU s {peak:6.0f} MB",
+            f"  {side:8}{wall:6.2f} s {wall / figures[0][0]:5.1f}x {cpu:6.2f} CPU s {peak:6.0f} MB",
             flush=True,
         )
     for folder in (ours, theirs, copy):

@@ -12,11 +12,12 @@ from itertools import cycle
 
 import click
 import torch
+from fused_tables import Fbgemm
 from torch import nn
 
 import halfcat as hc
 from halfcat.bench.measure import medians, wall_clock
-from halfcat.bench.recommender import Recommender, Sizes, draw_ids, new_head, train_step
+from halfcat.bench.recommender import Recommender, Sizes, draw_ids, train_step
 
 LR, EPS = 0.01, 1e-3
 
@@ -26,31 +27,6 @@ LR, EPS = 0.01, 1e-3
 def main(context: click.Context) -> None:
     context.with_resource(hc.options(wait=True))
     torch.sparse.check_sparse_tensor_invariants.disable()
-
-
-class Fused(nn.Module):
-    """The same model on FBGEMM's float16 tables, which update themselves during the backward pass."""
-
-    def __init__(self, like: Recommender, sizes: Sizes, rowwise: bool) -> None:
-        from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
-
-        super().__init__()
-        table = (sizes.rows, sizes.cols, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)
-        rule = fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD if rowwise else fbgemm.OptimType.EXACT_ADAGRAD
-        self.tables = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
-            [table] * sizes.tables,
-            weights_precision=fbgemm.SparseType.FP16,
-            optimizer=rule,
-            learning_rate=LR,
-            eps=EPS,
-        )
-        self.head, self.offsets = new_head(sizes), torch.arange(sizes.tables * sizes.batch + 1) * sizes.bag
-        self.head.load_state_dict(like.head.state_dict())
-        for weight, source in zip(self.tables.split_embedding_weights(), like.tables, strict=True):
-            weight.copy_(source.weight.detach())
-
-    def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.head(self.tables(ids.view(-1), self.offsets))
 
 
 @main.command()
@@ -71,7 +47,7 @@ def _time_steps(sizes: Sizes, rowwise: bool) -> None:
         every, ids = [*optimizers, torch.optim.SGD(model.head.parameters(), 1e-5)], cycle(batches)
         return partial(lambda: train_step(model, every, next(ids), clicks))
 
-    steps = [stepper(ours, adagrad), stepper(Fused(ours, sizes, rowwise))]
+    steps = [stepper(ours, adagrad), stepper(Fbgemm(sizes, LR, EPS, rowwise))]
     losses = [[step() for _ in range(10)][-1] for step in steps]
     if abs(losses[0] - losses[1]) > 0.02 * losses[1]:
         raise AssertionError(f"the losses differ: {losses}")

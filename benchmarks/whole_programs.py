@@ -3,32 +3,20 @@
 python benchmarks/whole_programs.py [--rounds N] [NAME]...
 """
 
-import os
-import statistics
-import subprocess
-import sys
-import time
 from pathlib import Path
 
 import click
+from processes import measure, medians
 
 PROGRAMS = {path.stem: path for path in sorted(Path(__file__).with_name("programs").glob("*_*.py"))}
-COMMANDS = {"python": [sys.executable], "halfcat run": [sys.executable, "-m", "halfcat", "run"]}
+COMMANDS = {"python": [], "halfcat run": ["-m", "halfcat", "run"]}
 
 
-def measure(command: list[str], **environment: str) -> tuple[str, list[float]]:
+def run(command: list[str], **environment: str) -> tuple[str, list[float]]:
     """The outputs' digest; and seconds in all, after the imports and of CPU time, and peak megabytes."""
-    started = time.perf_counter()
-    with subprocess.Popen(
-        command, stdout=subprocess.PIPE, text=True, env=os.environ | environment
-    ) as process:
-        printed = process.stdout.read()
-        _, process.returncode, usage = os.wait4(process.pid, 0)
-    if process.returncode:
-        raise click.ClickException(f"{' '.join(command)} failed")
+    printed, (whole, cpu, megabytes) = measure(command, **environment)
     digest, working = printed.split()
-    whole, cpu = time.perf_counter() - started, usage.ru_utime + usage.ru_stime
-    return digest, [whole, float(working), cpu, usage.ru_maxrss / 1024]
+    return digest, [whole, float(working), cpu, megabytes]
 
 
 @click.command()
@@ -43,16 +31,12 @@ def main(names: tuple[str, ...], rounds: int, warm: bool) -> None:
     )
     for name in names or PROGRAMS:
         if warm:
-            measure([*COMMANDS["halfcat run"], str(PROGRAMS[name])], HALFCAT_WAIT="1")
-        runs = [
-            measure([*command, str(PROGRAMS[name])]) for _ in range(rounds) for command in COMMANDS.values()
-        ]
+            run([*COMMANDS["halfcat run"], str(PROGRAMS[name])], HALFCAT_WAIT="1")
+        runs = [run([*command, str(PROGRAMS[name])]) for _ in range(rounds) for command in COMMANDS.values()]
         if len({digest for digest, _ in runs}) > 1:
             raise click.ClickException(f"the outputs of {name} differ")
         if runs:
-            off, on = (
-                [*map(statistics.median, zip(*(f for _, f in runs[i::2]), strict=True))] for i in (0, 1)
-            )
+            off, on = (medians(figures for _, figures in runs[i::2]) for i in (0, 1))
             times = " | ".join(f"{off[i]:.2f} to {on[i]:.2f} | {off[i] / on[i]:.2f}" for i in (0, 1))
             print(
                 f"| {name} | {times} | {off[2]:.1f} to {on[2]:.1f} | {off[3]:.0f} to {on[3]:.0f} |",

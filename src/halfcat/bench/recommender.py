@@ -23,22 +23,22 @@ def draw_ids(sizes: Sizes, generator: torch.Generator) -> torch.Tensor:
     return ranks.long() * 1_000_003 % sizes.rows
 
 
-def new_head(sizes: Sizes) -> nn.Module:
-    return nn.Sequential(nn.Linear(sizes.tables * sizes.cols, 16), nn.ReLU(), nn.Linear(16, 1), nn.Flatten(0))
+def initial_weights(sizes: Sizes, dtype: torch.dtype) -> tuple[nn.Module, torch.Tensor]:
+    """The network, and the values that each table starts from. They are the same in every dtype."""
+    torch.manual_seed(0)
+    head = nn.Sequential(nn.Linear(sizes.tables * sizes.cols, 16), nn.ReLU(), nn.Linear(16, 1), nn.Flatten(0))
+    distinct = (torch.randn(4096, sizes.cols) / 16).bfloat16().to(dtype)
+    return head, distinct.index_select(0, torch.arange(sizes.rows) % len(distinct))
 
 
 class Recommender(nn.Module):
-    """Its weights start from the same values in every dtype."""
-
     def __init__(self, sizes: Sizes, dtype: torch.dtype, mode: str = "sum") -> None:
         super().__init__()
-        torch.manual_seed(0)
-        self.head, distinct = new_head(sizes), (torch.randn(4096, sizes.cols) / 16).bfloat16().to(dtype)
-        start = torch.arange(sizes.rows) % len(distinct)
+        self.head, start = initial_weights(sizes, dtype)
         kind: Any = nn.EmbeddingBag if sizes.bag > 1 else nn.Embedding
         options = {"mode": mode} if sizes.bag > 1 else {}
         self.tables = nn.ModuleList(
-            kind.from_pretrained(distinct.index_select(0, start), freeze=False, sparse=True, **options)
+            kind.from_pretrained(start.clone(), freeze=False, sparse=True, **options)
             for _ in range(sizes.tables)
         )
 

@@ -85,7 +85,7 @@ def _agree(ours: Any, theirs: Any) -> bool:
     return bool(np.allclose(ours, theirs, rtol=1e-3, atol=1e-3))
 
 
-def _jobs(paths: list[Path], queries: np.ndarray) -> list[Contest]:
+def job_contests(paths: list[Path], queries: np.ndarray) -> list[Contest]:
     ours, peers = partial(_ours, paths, queries), dict[str, Call]()
     if torch:
         peers["torch"] = partial(_torch, paths, queries)
@@ -124,6 +124,5 @@ def cases(settings: Settings) -> Iterator[Case]:
         for path, shard in zip(paths, np.array_split(x, SHARDS), strict=True):
             np.save(path, shard)
         for count in (1, 64):
-            yield Case(
-                group, f"top {K} for {count} queries", x.nbytes, _jobs(paths, queries[:count]), clock=clock
-            )
+            contests = job_contests(paths, queries[:count])
+            yield Case(group, f"top {K} for {count} queries", x.nbytes, contests, clock=clock)
