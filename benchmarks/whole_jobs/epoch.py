@@ -1,11 +1,11 @@
-"""A 256-128-10 network trains for one shuffled epoch on a million float16 feature vectors in a .npy file."""
+"""A 256-128-10 network trains for one shuffled epoch on 500,000 float16 feature vectors in a .npy file."""
 
 import json
 import math
 
 from whole_jobs import Job, Way, imports_done
 
-ROWS, WIDTH, CLASSES, BATCH = 1_000_000, 256, 10, 512
+ROWS, WIDTH, CLASSES, BATCH = 500_000, 256, 10, 512
 
 
 def prepare(folder, scale):

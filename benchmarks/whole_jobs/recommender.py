@@ -1,4 +1,4 @@
-"""A click model with 26 embedding tables of 100,000 x 64 takes 200 Adagrad steps on batches of 2,048."""
+"""A click model with 26 embedding tables of 100,000 x 64 takes 100 Adagrad steps on batches of 2,048."""
 
 import json
 import math
@@ -6,7 +6,7 @@ import warnings
 
 from whole_jobs import Job, Way, imports_done
 
-TABLES, ROWS, COLS, BATCH, STEPS = 26, 100_000, 64, 2048, 200
+TABLES, ROWS, COLS, BATCH, STEPS = 26, 100_000, 64, 2048, 100
 LR, EPS = 0.01, 1e-3
 
 
