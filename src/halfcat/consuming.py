@@ -11,7 +11,8 @@ from halfcat.backends import inputs_of
 from halfcat.backends.base import Backend
 from halfcat.core.modes import BLANK, CAT
 from halfcat.core.shapes import is_skipped
-from halfcat.dispatch import attempt, call
+from halfcat.core.status import TINY, UNSUPPORTED
+from halfcat.dispatch import Arguments, attempt, call
 from halfcat.ops.copy import JOINS, Join
 from halfcat.runtime import control
 
@@ -27,6 +28,14 @@ RECLAIMED_BYTES = 256 * 1024
 
 
 class _Allocate(Join):
+    def precheck(self, backend: Backend, args: Arguments) -> int:
+        """Every input counts, since this decides between waiting and holding them twice."""
+        try:
+            nbytes = sum(x.nbytes for x in args[0])
+        except (AttributeError, RuntimeError):  # a list, or a sparse tensor
+            return UNSUPPORTED
+        return TINY if nbytes < WORTHWHILE_BYTES else backend.precheck(args[0], nbytes)
+
     def waits(self, backend: Backend) -> bool:
         """NumPy and torch would need twice the memory."""
         return True

@@ -233,3 +233,13 @@ def test_the_warm_up_command_reports_a_failure_in_one_line(tmp_path):
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "an incompatible release" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(("sizes", "waits"), [((1 << 20, 1 << 20), False), ((1, 1 << 23), True)])
+def test_consuming_waits_only_where_it_saves_memory(sizes, waits, monkeypatch):
+    asked = []
+    monkeypatch.setattr("halfcat.backends.numpy.backend.NUMPY.builtins", {})
+    monkeypatch.setattr(loader, "require", lambda units, wait: asked.append(wait))
+    with hc.options(wait=False, delegate=True):
+        assert len(hc.cat([np.ones(size, np.uint8) for size in sizes], consume=True)) == sum(sizes)
+    assert any(asked) == waits
