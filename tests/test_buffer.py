@@ -2,6 +2,7 @@ import copy
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -272,3 +273,9 @@ def test_spare_room_holds_nothing_of_earlier_results():
 def test_strings_need_a_length():
     with pytest.raises(TypeError, match="no length"):
         hc.Buffer(dtype=str).append(np.array(["abc"]))
+
+
+def test_a_torch_without_its_private_dual_level(monkeypatch):
+    public = SimpleNamespace(unpack_dual=torch.autograd.forward_ad.unpack_dual)
+    monkeypatch.setattr(torch.autograd, "forward_ad", public)
+    assert hc.Buffer().append(torch.ones(2)).tolist() == [1, 1]

@@ -64,7 +64,8 @@ def _checked(x: Any) -> Any:
     if x.layout is not torch.strided or x.is_nested or x.is_quantized:
         raise TypeError("a Buffer holds dense tensors, not sparse, nested or quantized ones")
     forward_ad = torch.autograd.forward_ad
-    has_tangent = forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None
+    may_be_dual = getattr(forward_ad, "_current_level", 0) >= 0  # private, and only saves the call below
+    has_tangent = may_be_dual and forward_ad.unpack_dual(x).tangent is not None
     if has_tangent or (x.requires_grad and torch.is_grad_enabled()):
         raise RuntimeError(
             "a Buffer cannot record gradients, but the input requires them: append x.detach(), append under "
