@@ -146,7 +146,10 @@ def test_a_dataset_keeps_its_indices_and_its_files(tmp_path):
     with pytest.raises(TypeError, match="transform"):
         hc.Loader(dataset.with_transform(dict), 4)
     dataset = dataset.select(range(1, 3000, 100)).shuffle(0)
-    content = pickle.dumps(hc.ArrayDataset(dataset))
+    changed = dataset.with_format(columns=["input_ids", "label"])
+    wrapped = hc.ArrayDataset(changed)
+    changed.reset_format()
+    content = pickle.dumps(wrapped)
     assert len(content) < 10_000
     (batch,) = hc.Loader(pickle.loads(content), 30, pad=0)
     assert batch["label"].tolist() == list(dataset["label"])

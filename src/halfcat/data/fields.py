@@ -1,6 +1,7 @@
 """``Fields``: sources of one length, from whatever the user has them in."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from copy import copy
 from itertools import repeat
 from typing import Any
 
@@ -53,7 +54,8 @@ class Fields:
 
     def __init__(self, given: Any, indices: np.ndarray | None = None) -> None:
         #: A Hugging Face dataset pickles as the names of its files, which is less than even the offsets.
-        self._dataset = given if is_instance(given, "datasets", "Dataset") else None
+        #: It is copied, since ``set_format`` changes one in place.
+        self._dataset = copy(given) if is_instance(given, "datasets", "Dataset") else None
         given, chosen = _unwrapped(given)
         #: The sources' row for each of ours, or None if they are the same.
         self.indices = chosen if indices is None else indices
