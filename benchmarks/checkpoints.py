@@ -13,7 +13,6 @@ import json
 import math
 import os
 import shutil
-import subprocess
 import tempfile
 import zlib
 from pathlib import Path
@@ -71,6 +70,7 @@ def with_halfcat(*words):
 
 
 def with_cp(source, output):
+    import subprocess
 
     subprocess.run(["cp", "-rL", source, output], check=True)
 
