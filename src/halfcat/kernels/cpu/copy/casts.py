@@ -84,7 +84,7 @@ def _to_float16(builder: ir.IRBuilder, values: ir.Value, source: int) -> Cast:
             rounded if IS_ARM else builder.select(is_nan, builder.trunc(nan.value, rounded.type), rounded)
         )
         flags = _flag(builder, OVERFLOW, size.test(">=", FLOAT16_OVERFLOW), size.test("<", FLOAT32_INFINITY))
-        if source == BFLOAT16:
+        if source == BFLOAT16 and not IS_ARM:
             return result, flags
         if IS_ARM:
             flags = builder.or_(flags, _flag_signalling(builder, size))
