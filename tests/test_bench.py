@@ -17,7 +17,7 @@ from halfcat.cli import app
 def test_the_command_prints_a_table_and_writes_its_files(tmp_path):
     report, chart = tmp_path / "report.json", tmp_path / "chart.png"
     done = CliRunner().invoke(app, ["bench", "tiny", "--quick", "--json", str(report), "--chart", str(chart)])
-    assert done.exit_code == 0 and "GB/s" in done.output and "over the backend" in done.output
+    assert done.exit_code == 0 and "GB/s" in done.output and "over NumPy or torch" in done.output
     assert {row["backend"] for row in json.loads(report.read_text())["rows"]} == {"numpy", "torch"}
     assert chart.read_bytes().startswith(b"\x89PNG")
 

@@ -150,9 +150,7 @@ def test_compile_keeps_sizes_symbolic():
 
 def test_compile_as_the_first_call_and_of_numpy_code():
     run_python("""
-        import copy
-
-import numpy as np, torch, halfcat as hc
+        import numpy as np, torch, halfcat as hc
         twice = torch.compile(lambda x: hc.cat([x, x]) + 1, backend="eager", fullgraph=True)
         assert twice(torch.ones(100_000)).sum() == 400_000
         assert twice(np.ones(100_000)).sum() == 400_000

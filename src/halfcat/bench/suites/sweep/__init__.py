@@ -26,12 +26,12 @@ SECONDS = 0.1
 
 
 def _family_target(family: str) -> Target:
-    return Target(f"{family} against the backend", 1, lambda row: row.group == family)
+    return Target(f"{family} against NumPy or torch", 1, lambda row: row.group == family)
 
 
 TARGETS = (
     *map(_family_target, FAMILIES),
-    Target("all against the backend", 1),
+    Target("all against NumPy or torch", 1),
     Target(
         "cases above 20 µs that are under 0.9", 0, WORST_CASE.select, lambda row: row.ratio < 0.9, sum, True
     ),
