@@ -6,7 +6,7 @@ from halfcat.bench.inputs import torch
 from halfcat.bench.measure import Call, Case, Settings, Target, wall_clock
 from halfcat.bench.suites import joins
 
-TARGETS = (Target("against the backend", 1), Target("worst case", 0.9, combine=min))
+TARGETS = (Target("against NumPy or torch", 1), Target("worst case", 0.9, combine=min))
 
 
 def cases(settings: Settings) -> Iterator[Case]:
