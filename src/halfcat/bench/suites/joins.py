@@ -12,8 +12,8 @@ from halfcat.bench.measure import Call, Case, Contest, Settings, Target
 from halfcat.bench.workloads import MB, Work, workloads
 
 TARGETS = (
-    Target("torch inputs against torch", 4, lambda row: row.backend == "torch"),
-    Target("NumPy inputs against NumPy", 4, lambda row: row.backend == "numpy"),
+    Target("torch inputs against torch", 5, lambda row: row.backend == "torch"),
+    Target("NumPy inputs against NumPy", 7, lambda row: row.backend == "numpy"),
     Target("against the faster library", 2, value=lambda row: row.fastest_backend / row.ours),
     Target("many small inputs, torch", 2, lambda row: (row.group, row.backend) == ("many small", "torch")),
     Target("many small inputs, NumPy", 5, lambda row: (row.group, row.backend) == ("many small", "numpy")),
