@@ -231,7 +231,14 @@ def test_a_numpy_batch_is_a_copy_of_what_the_worker_caches(to):
             return self.batch, self.batch.T, self.batch[:, ::2]
 
     batches, kept = (
-        DataLoader(Cached(), None, num_workers=1, collate_fn=as_it_is, persistent_workers=True),
+        DataLoader(
+            Cached(),
+            None,
+            num_workers=1,
+            collate_fn=as_it_is,
+            persistent_workers=True,
+            multiprocessing_context="fork",
+        ),
         [],
     )
     for _ in range(3):
@@ -365,7 +372,7 @@ def test_without_shared_memory_batches_go_through_the_pipe(shortage):
 
 
 def test_where_blocks_do_not_exist_torch_shares_large_fields(monkeypatch):
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr("halfcat.batches.outbox.has_memfd", lambda: False)
     kept = list(loader(samples(8, 100_000)))
     assert [is_intact(batch) and batch["x"].is_shared() for batch in kept] == [True] * 4
 
@@ -399,6 +406,7 @@ def test_a_killed_trainer_leaves_nothing_behind(tmp_path):
         import time, numpy as np, torch, halfcat as hc
         torch.utils.data._utils.worker.MP_STATUS_CHECK_INTERVAL = 0.1
         data = [np.ones({LARGE}, np.float16)] * 40
+        torch.multiprocessing.set_start_method("fork")
         for batch in torch.utils.data.DataLoader(data, 2, num_workers=1, collate_fn=hc.collate):
             print(flush=True)
             time.sleep(60)

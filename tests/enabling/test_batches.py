@@ -106,7 +106,8 @@ def test_a_function_that_the_program_registers_is_used(monkeypatch):
 
 
 ODD = [
-    (row.astype(ml_dtypes.bfloat16), row[::-1], row.astype(">f2"), ml_dtypes.bfloat16(3)) for row in X.numpy()
+    (row.astype(ml_dtypes.bfloat16), row[::-1], row.astype(">f2"), ml_dtypes.bfloat16(3))
+    for row in X.numpy().copy()  # X's own memory moves when it is sent to a worker
 ]
 
 

@@ -62,7 +62,7 @@ def test_a_report_by_source_line(tmp_path):
                 assert (a * a).all()
                 np.stack([a, a])
             list(DataLoader(TensorDataset(x), 128))
-            list(DataLoader(TensorDataset(x), 256, num_workers=1))
+            list(DataLoader(TensorDataset(x), 256, num_workers=1, multiprocessing_context="fork"))
             try:
                 torch.cat([x, x[0]])
             except RuntimeError:

@@ -1,8 +1,11 @@
 """Imports, exit and other CPUs."""
 
+import os
 from pathlib import Path
 
 from support import run_python
+
+import halfcat as hc
 
 JOIN = """
 import sys, numpy as np, halfcat as hc
@@ -65,8 +68,8 @@ def test_bounds_checking_stops_an_overrun(tmp_path):
             os._exit(poke(AXES))
         assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGABRT
     """
-    tests = str(Path(__file__).parents[1])
-    run_python(program, NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path), PYTHONPATH=tests)
+    path = os.pathsep.join(str(Path(file).parents[1]) for file in (__file__, hc.__file__))
+    run_python(program, NUMBA_BOUNDSCHECK="1", NUMBA_CACHE_DIR=str(tmp_path), PYTHONPATH=path)
 
 
 def test_a_cpu_without_vector_extensions():

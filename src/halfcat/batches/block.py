@@ -9,6 +9,7 @@ import ctypes
 import errno
 import mmap
 import os
+import sys
 import weakref
 from functools import cache
 from typing import Any
@@ -19,6 +20,7 @@ from halfcat.runtime.state import HUGE_PAGE
 
 #: Puts shared memory on huge pages even where the system's default does not. Linux 6.1 and later.
 MADV_COLLAPSE = 25
+MFD_CLOEXEC = 1
 #: How many messages may refer to one filling of a block. Further ones carry a copy.
 LOANS = 62
 # The state of a loan. Only the worker writes SENT and only the receiver the others, so there is no lock.
@@ -46,6 +48,19 @@ _NO_VIEWS = bytes(HEADER_BYTES - 1)
 def _libc(name: str, arity: int) -> Any:
     prototype = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * arity, use_errno=True)
     return prototype((name, ctypes.pythonapi))
+
+
+def has_memfd() -> bool:
+    return sys.platform == "linux" and hasattr(ctypes.pythonapi, "memfd_create")
+
+
+def _memfd_create(name: str) -> int:
+    """The C function, since conda's builds of Python lack ``os.memfd_create``."""
+    text = ctypes.create_string_buffer(name.encode())
+    descriptor = ctypes.c_int(_libc("memfd_create", 2)(ctypes.addressof(text), MFD_CLOEXEC)).value
+    if descriptor == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _map(*arguments: int) -> int:
@@ -98,7 +113,7 @@ class SharedBlock:
         So is a descriptor above ``last_descriptor``, which means that the process has few left.
         """
         name = f"halfcat-{os.urandom(8).hex()}"
-        descriptor = os.memfd_create(name)
+        descriptor = _memfd_create(name)
         try:
             if descriptor > last_descriptor:
                 raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))

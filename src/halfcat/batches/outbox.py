@@ -21,7 +21,7 @@ import torch
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor
 
 from halfcat.batches import inbox
-from halfcat.batches.block import HEADER_BYTES, LOANS, SENT, Region, SharedBlock
+from halfcat.batches.block import HEADER_BYTES, LOANS, SENT, Region, SharedBlock, has_memfd
 from halfcat.batches.recycling import BlockPool
 from halfcat.batches.results import SHARED_BYTES, is_plain, name_of
 
@@ -130,7 +130,7 @@ def start() -> bool:
     ForkingPickler.register(torch.Tensor, _reduce_tensor)
     trainer = multiprocessing.parent_process()
     # /proc guards a process's links alike, so this fails if the two have come to differ in their rights.
-    if not (hasattr(os, "memfd_create") and trainer and os.path.exists(f"/proc/{trainer.pid}/exe")):
+    if not (has_memfd() and trainer and os.path.exists(f"/proc/{trainer.pid}/exe")):
         return False
     _batch_queue()
     ForkingPickler.register(np.ndarray, _reduce_array)
