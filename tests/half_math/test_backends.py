@@ -114,7 +114,7 @@ def test_a_fallback_adds_to_places_in_slices(places, backend, half, without_kern
     monkeypatch.setattr("halfcat.ops.math.CPU_SLICE", 100)
     for (function, where), right in zip(calls, expected, strict=True):
         assert_same(function(x, 0, where, terms), right)
-        copy = x + 0
+        copy = backend.cat([x])
         assert function(copy, 0, where, terms, out=copy) is copy
         assert_same(copy, right)
 

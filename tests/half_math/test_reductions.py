@@ -143,7 +143,7 @@ def test_squares_neither_overflow_nor_underflow(backend, half):
         assert exact(hc.math.norm(x)) == 5 * unit
         assert_rounded(hc.math.normalize(x), [0.6, 0.8], half)
         assert exact(hc.math.std(backend.array([-unit, 3 * unit], half), correction=0)) == 2 * unit
-    assert not exact(hc.math.normalize(x * 0)).any()
+    assert not exact(hc.math.normalize(backend.array([0, 0], half))).any()
 
 
 def test_a_variance_far_below_the_mean(backend):

@@ -57,8 +57,11 @@ def test_a_whole_loop_tracks_float32(kind, set_to_none, steps_on_kernels):
     def run(module, dtype):
         torch.manual_seed(0)
         table, head = new_table(dtype, kind=kind, padding_idx=3), nn.Linear(20, 1)
-        optimizer = module.Adagrad(table.parameters(), lr=0.1, initial_accumulator_value=0.1)
-        optimizer.add_param_group({"params": head.parameters(), "lr": 0.01})
+        groups = [{"params": table.parameters()}, {"params": head.parameters(), "lr": 0.01}]
+        first = groups[:1] if module is hc.optim else groups
+        optimizer = module.Adagrad(first, 0.1, initial_accumulator_value=0.1)
+        if module is hc.optim:  # torch 2.10's own makes no state for a group that is added
+            optimizer.add_param_group(groups[1])
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
 
         def closure():

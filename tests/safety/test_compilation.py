@@ -45,8 +45,11 @@ print(json.dumps([[str(each.message) for each in caught], explained]))
 
 
 def run_with(folder, code, **environment):
+    """The temporary folder holds a cache too, so it is ``folder`` as well."""
     path = os.pathsep.join([*environment.pop("path", ()), str(SOURCE), str(TESTS)])
-    return run_python(code, **{"NUMBA_CACHE_DIR": str(folder), "PYTHONPATH": path, **environment})
+    return run_python(
+        code, **{"NUMBA_CACHE_DIR": str(folder), "TMPDIR": str(folder), "PYTHONPATH": path, **environment}
+    )
 
 
 def compilers_for(folder):
@@ -228,7 +231,8 @@ def test_a_unit_that_does_not_compile_is_named_and_not_tried_again():
 def test_the_warm_up_command_reports_a_failure_in_one_line(tmp_path):
     (tmp_path / "numba.py").write_text("raise ImportError('an incompatible release')")
     (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
-    environment = {"NUMBA_CACHE_DIR": str(tmp_path), "PYTHONPATH": f"{tmp_path}{os.pathsep}{SOURCE}"}
+    environment = dict.fromkeys(("NUMBA_CACHE_DIR", "TMPDIR"), str(tmp_path))
+    environment["PYTHONPATH"] = f"{tmp_path}{os.pathsep}{SOURCE}"
     command = [sys.executable, "-m", "halfcat", "warm-up", "--no-torch"]
     done = subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 1 and "Traceback" not in done.stderr

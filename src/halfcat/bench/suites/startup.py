@@ -34,7 +34,9 @@ def _run(setup: str, timed: str, *, cached: bool = True) -> tuple[float, float]:
     """The seconds that ``timed`` took, and the sum of its result."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as empty:
         environment = (
-            os.environ | {"HALFCAT_WAIT": f"{cached:d}"} | ({} if cached else {"NUMBA_CACHE_DIR": empty})
+            os.environ
+            | {"HALFCAT_WAIT": f"{cached:d}"}
+            | ({} if cached else {"NUMBA_CACHE_DIR": empty, "TMPDIR": empty})
         )
         command = [sys.executable, "-c", _PROGRAM.format(setup=setup, timed=timed)]
         seconds, total = subprocess.check_output(command, env=environment).split()
