@@ -108,7 +108,7 @@ def test_numpy_error_state_applies_to_casts(kernels_only):
         hc.cat([np.array([0, 2**-24, 65519, np.inf, np.nan] * 20, "float32")], dtype=np.float16)
 
 
-@pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin23"])
+@pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-unknown-linux-gnu"])
 def test_arm_converts_float16_in_hardware_though_llvm_reports_no_features(triple):
     assembly = run_python(f"""
         import llvmlite.binding as llvm

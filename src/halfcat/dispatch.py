@@ -4,7 +4,6 @@ A compiled builtin returns a result or an integer status. Callers never see a st
 status asks for, without waiting for the compiler, and then hands the call to the operation's fallback.
 """
 
-import gc
 import os
 import sys
 import warnings
@@ -186,19 +185,6 @@ def _unless_unavailable(work: Callable[[], Any]) -> Any:
     return UNAVAILABLE
 
 
-def _import_loader() -> Any:
-    """With the collector paused: beside torch, the full collection that the import sets off takes 80 ms."""
-    paused = gc.isenabled()
-    try:
-        if paused:
-            gc.disable()
-        from halfcat.jit import loader
-    finally:
-        if paused:
-            gc.enable()
-    return loader
-
-
 def load(units: Callable[[], Iterable[Unit]], link: Callable[[], Any], wait: bool) -> int:
     """Call ``link`` if ``units()`` are compiled, and have them compiled if not.
 
@@ -209,7 +195,9 @@ def load(units: Callable[[], Iterable[Unit]], link: Callable[[], Any], wait: boo
     def work() -> int:
         wanted = [*units()]
         with KernelsUnavailable.instead_of_errors("llvmlite cannot be imported"):
-            loader = _import_loader()
+            from halfcat.jit import cache, loader
+
+            cache.identity()  # which asks LLVM what the CPU is, once on each machine
         if not loader.require(wanted, wait=wait):
             return COMPILING
         with loader.lock, KernelsUnavailable.instead_of_errors("compiled code cannot be linked"):

@@ -18,6 +18,7 @@ from support import run_python
 
 import halfcat as hc
 from halfcat.jit import cache, loader
+from halfcat.jit.image import Image, map_image
 from halfcat.jit.unit import Unit
 
 SOURCE, TESTS = Path(hc.__file__).parents[1], Path(__file__).parents[1]
@@ -107,6 +108,37 @@ def test_a_running_program_switches_to_a_kernel_and_survives_interrupts(tmp_path
         assert np.array_equal(hc.cat([x]), x)
     """
     run_with(tmp_path, program, HALFCAT_WAIT="0", PYTHONWARNINGS="error")
+
+
+def test_a_warm_program_loads_no_llvm_and_maps_no_code_writable(cached):
+    run_python("""
+        import sys, numpy as np, halfcat as hc, psutil
+        with hc.options(delegate=False):
+            assert hc.cat([np.ones(2)]).tolist() == [1, 1]
+        assert "llvmlite.binding" not in sys.modules
+        assert not [each for each in psutil.Process().memory_maps(grouped=False) if "wx" in each.perms]
+    """)
+
+
+def test_another_cpu_in_the_same_cache_gets_entries_of_its_own(tmp_path):
+    program = (
+        SMALL
+        + """
+from halfcat.jit import target
+target.fingerprint, target.cpu = lambda: [{0!r}], lambda: ({1!r}, "")
+print(cache.target_variables()["NUMBA_CPU_NAME"], cache.identity())
+"""
+    )
+    first, other, again = (
+        run_with(tmp_path, program.format(*machine)).split()
+        for machine in (("one", "haswell"), ("two", "znver4"), ("one", "not asked"))
+    )
+    assert first == again and (first[0], other[0]) == ("haswell", "znver4") and first[1] != other[1]
+
+
+def test_a_symbol_that_nobody_has_is_an_error():
+    with pytest.raises(AttributeError, match="halfcat_unknown"):
+        map_image(Image({}, [(0, "halfcat_unknown", 0)], 0, bytes(8)), loader._resolve)
 
 
 def test_only_whole_entries_in_places_that_others_cannot_write_are_read(tmp_path):

@@ -14,7 +14,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from halfcat.jit import cache, target
+from halfcat.jit import cache
 from halfcat.jit.unit import Unit
 
 #: Seconds that the compiler waits for another request. Trades its memory against starting Numba again.
@@ -69,7 +69,7 @@ def start(folder: Path) -> bool:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             cwd="/",
-            env=os.environ | target.environment() | {"OPENBLAS_NUM_THREADS": "1"},
+            env=os.environ | cache.target_variables() | {"OPENBLAS_NUM_THREADS": "1"},
             pass_fds=[lock],
             start_new_session=True,
             check=False,

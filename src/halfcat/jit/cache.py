@@ -44,8 +44,8 @@ def _source_files(item: Any) -> Iterator[bytes]:
 
 
 @cache
-def identity() -> Path | None:
-    """The path of this code's entries within a cache, or None if the source cannot be read to identify it."""
+def _release() -> str | None:
+    """This code's folder within a cache, or None if the source cannot be read to identify it."""
     package: Any = PACKAGE
     if not PACKAGE.is_dir():  # a zip file, for one. The import takes 10 ms
         from importlib.resources import files
@@ -53,11 +53,48 @@ def identity() -> Path | None:
         package = files("halfcat")
     children = {item.name.partition(".")[0]: item for item in package.iterdir()} if package.is_dir() else {}
     sources = [b"".join(_source_files(children[name])) if name in children else b"" for name in _SOURCES]
-    if not all(sources):
-        return None
-    release = hashlib.sha256(b"".join(sources)).hexdigest()[:24]
-    machine = _digest(target.environment(), sys.version, sys.abiflags, llvmlite.__version__)
-    return Path(f"release-{release}", machine)
+    return f"release-{hashlib.sha256(b''.join(sources)).hexdigest()[:24]}" if all(sources) else None
+
+
+@cache
+def _host_entry() -> Path | None:
+    """Where a cache remembers the target of this machine, so that only one process loads LLVM to ask it."""
+    release, fingerprint = _release(), target.fingerprint()
+    return (
+        Path(release, "hosts", _digest(fingerprint, llvmlite.__version__))
+        if release and fingerprint
+        else None
+    )
+
+
+def _remember_target(root: Path, variables: dict[str, str]) -> bool:
+    with suppress(OSError):
+        if (entry := _host_entry()) and prepare(root / entry.parent):
+            write_entry(root / entry, json.dumps(variables).encode())
+            return True
+    return False
+
+
+@cache
+def target_variables() -> dict[str, str]:
+    """``target.environment()``."""
+    for root in _readable_roots():
+        if (entry := _host_entry()) and (stored := read_entry(root / entry)):
+            return json.loads(stored)
+    variables = target.environment()
+    any(_remember_target(root, variables) for root in _roots())
+    return variables
+
+
+@cache
+def identity() -> Path | None:
+    """The path of the entries for this code and this machine, within a cache."""
+    release = _release()
+    return (
+        Path(release, _digest(target_variables(), sys.version, sys.abiflags, llvmlite.__version__))
+        if release
+        else None
+    )
 
 
 def name_of(unit: Unit) -> str:
@@ -87,11 +124,14 @@ def _roots() -> Iterator[Path]:
     yield Path(os.environ.get("TMPDIR") or "/tmp", f"halfcat-{os.geteuid()}").absolute()
 
 
+def _readable_roots() -> list[Path]:
+    return [*_roots()] if os.environ.get("NUMBA_CACHE_DIR") else [*_roots(), INSTALLED]
+
+
 @cache
 def _folders() -> list[Path]:
     own = identity()
-    roots = [*_roots()] if os.environ.get("NUMBA_CACHE_DIR") else [*_roots(), INSTALLED]
-    return [root / own for root in roots] if own else []
+    return [root / own for root in _readable_roots()] if own else []
 
 
 def prepare(folder: Path) -> bool:
@@ -173,5 +213,6 @@ def install(entries: dict[Unit, bytes]) -> Path | None:
         return None
     for unit, content in entries.items():
         write_entry(folder / name_of(unit), content)
+    _remember_target(INSTALLED, target_variables())
     prune(folder)
     return folder

@@ -19,7 +19,7 @@ from numba.core.compiler_machinery import PassManager
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from halfcat.jit.cache import name_of
+from halfcat.jit.elf import lay_out
 from halfcat.jit.target import target_machine
 from halfcat.jit.unit import Unit
 
@@ -138,8 +138,8 @@ def emit(exports: dict[str, Any], machine: llvm.TargetMachine) -> bytes:
 
 
 def compile_unit(unit: Unit) -> bytes:
-    """A line with the names of the unit's functions, and then its object code."""
+    """The unit's ``Image``, as the cache stores it."""
     functions = getattr(import_module(unit.module), unit.function)(*unit.parameters)
-    exports = {f"{function.__name__}_{name_of(unit)}": function for function in functions}
-    names = " ".join(function.__name__ for function in functions)
-    return names.encode() + b"\n" + emit(exports, target_machine())
+    exports = {f"entry.{function.__name__}": function for function in functions}  # no C function is so named
+    symbols = {function.__name__: symbol for symbol, function in exports.items()}
+    return lay_out(emit(exports, target_machine()), symbols).to_bytes()

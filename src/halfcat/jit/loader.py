@@ -1,7 +1,6 @@
-"""Gets the object code of units, from the disk cache or the compiler, and links it into this process.
+"""Gets the code of units, from the disk cache or the compiler, and links it into this process.
 
-Object code refers to everything outside itself by symbol name, so loading it needs the linker (llvmlite) and
-not Numba, whose import and start-up cost ten times as much.
+The code refers to everything outside itself by symbol name, so loading it needs neither Numba nor LLVM.
 """
 
 import ctypes
@@ -9,14 +8,11 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
-from functools import cache as memoize
 from typing import Any
-
-import llvmlite.binding as llvm
 
 from halfcat.errors import KernelsUnavailable
 from halfcat.jit import background, cache
-from halfcat.jit.target import target_machine
+from halfcat.jit.image import Image, map_image
 from halfcat.jit.unit import Unit
 from halfcat.settings import hold_across_fork
 
@@ -32,9 +28,10 @@ FAILURE_SECONDS = 600
 MAX_STARTS = 3
 _METH_FASTCALL = 0x80
 
-#: The object code of every unit that this process has needed.
+#: The stored image of every unit that this process has needed.
 fetched: dict[Unit, bytes] = {}
 _linked: dict[Unit, dict[str, int]] = {}
+_symbols: dict[str, int] = {}
 _failures: dict[Unit, str] = {}
 _next_look: dict[Unit, float] = {}
 _starts: Counter[Unit] = Counter()
@@ -46,11 +43,15 @@ def keep_forever(value: Any) -> Any:
     return value
 
 
+def _address(pointer: Any) -> int:
+    return ctypes.cast(pointer, ctypes.c_void_p).value or 0
+
+
 def publish(name: str, target: Any) -> None:
     """Give compiled code a symbol for an address, a ctypes struct or a C function."""
     if isinstance(target, ctypes.Structure | ctypes.Array):
         target = ctypes.addressof(keep_forever(target))
-    llvm.add_symbol(name, ctypes.cast(target, ctypes.c_void_p).value)
+    _symbols[name] = _address(target)
 
 
 def publish_object(name: str, value: object) -> None:
@@ -130,9 +131,9 @@ def require(units: Iterable[Unit], *, wait: bool) -> bool:
         time.sleep(2 * background.POLL_SECONDS)
 
 
-@memoize
-def _engine() -> llvm.ExecutionEngine:
-    return keep_forever(llvm.create_mcjit_compiler(llvm.parse_assembly(""), target_machine()))
+def _resolve(symbol: str) -> int:
+    """What halfcat has not published is the interpreter's or the C library's."""
+    return _symbols[symbol] if symbol in _symbols else _address(ctypes.pythonapi[symbol])
 
 
 def link(unit: Unit) -> dict[str, int]:
@@ -143,13 +144,7 @@ def link(unit: Unit) -> dict[str, int]:
     require([unit], wait=True)
     with lock:
         if unit not in _linked:
-            names, _, code = fetched[unit].partition(b"\n")
-            engine, suffix = _engine(), cache.name_of(unit)
-            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-            engine.finalize_object()
-            _linked[unit] = {
-                name: engine.get_function_address(f"{name}_{suffix}") for name in names.decode().split()
-            }
+            _linked[unit] = map_image(Image.from_bytes(fetched[unit]), _resolve)
         return _linked[unit]
 
 
