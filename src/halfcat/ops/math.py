@@ -108,6 +108,15 @@ class KernelOperation(Operation):
 
         return dispatch.load(lambda: [wanted], link, wait)
 
+    def fallback(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
+        if status == NO_MEMORY:
+            raise MemoryError("there is not enough memory for the result or for its working space")
+        return self.without_kernels(backend, out, args, status)
+
+    def without_kernels(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
+        """The result of a call that the kernels have declined, or None if the caller is to compute it."""
+        return None
+
 
 def precheck_halves(backend: Backend, x: Any) -> int:
     """OK for a plain half array on the CPU. No builtin can be loaded while a mode is active."""
@@ -166,10 +175,8 @@ class MathOperation(KernelOperation):
     def compute(self, backend: Backend, args: Arguments) -> Any:
         """The result of normalized arguments by the library's functions, rounded once."""
 
-    def fallback(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
+    def without_kernels(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
         """Halves get the operation's own derivatives on this path too, and the kernels if a mode allows."""
-        if status == NO_MEMORY:
-            raise MemoryError("there is not enough memory for the result or for its working space")
         result = None
         if status == MODE_ACTIVE and not is_traced() and first_half(backend, args) is not None:
             from halfcat.ops.modes import through_modes

@@ -11,8 +11,7 @@ from halfcat.dispatch import Arguments
 from halfcat.jit.unit import Unit
 from halfcat.kernels.optim.rules import RULES, Variant
 from halfcat.kernels.optim.state import NO_KERNEL, KernelInfo
-from halfcat.ops.math import SORT, MathBuiltin
-from halfcat.ops.sparse import OptionalOperation
+from halfcat.ops.math import SORT, KernelOperation, MathBuiltin
 
 _PACKAGE = "halfcat.kernels.optim"
 _kernels: dict[int, tuple[Variant, KernelInfo]] = {}
@@ -30,7 +29,7 @@ def kernel_info(variant: Variant) -> int:
     return ctypes.addressof(info)
 
 
-class _Step(OptionalOperation):
+class _Step(KernelOperation):
     """The arguments are ``Update`` tuples. ``kernels.optim.step`` has the result."""
 
     builtin = MathBuiltin(

@@ -1,25 +1,14 @@
 """The operations on the indices and values of sparse tensors. Their callers hold the fallbacks."""
 
-from typing import Any
-
 from halfcat.backends.base import Backend
-from halfcat.core.status import MODE_ACTIVE, NO_MEMORY, OK, UNSUPPORTED
+from halfcat.core.status import MODE_ACTIVE, OK, UNSUPPORTED
 from halfcat.dispatch import Arguments
 from halfcat.jit.unit import Unit
 from halfcat.kernels.math import state
 from halfcat.ops.math import SEGMENTS, SORT, KernelOperation, MathBuiltin, precheck_halves, unit
 
 
-class OptionalOperation(KernelOperation):
-    """An operation whose result is None if the kernels decline it."""
-
-    def fallback(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
-        if status == NO_MEMORY:
-            raise MemoryError("there is not enough memory for the result or for its working space")
-        return None
-
-
-class _Coordinates(OptionalOperation):
+class _Coordinates(KernelOperation):
     """``kernels.math.coordinates`` has the arguments, the second of which is an int64 tensor."""
 
     builtin = MathBuiltin(unit("coordinates", "coordinates"), (SORT, unit("coordinates", "scan_task")))
@@ -28,7 +17,7 @@ class _Coordinates(OptionalOperation):
         return UNSUPPORTED if not args[1].is_cpu else MODE_ACTIVE if backend.defers_loading() else OK
 
 
-class _Merge(OptionalOperation):
+class _Merge(KernelOperation):
     """The arguments are ``(shape, alpha, indices, values[, indices, values])``."""
 
     builtin = MathBuiltin(unit("merge", "merge"), (SORT, SEGMENTS))
