@@ -33,6 +33,13 @@ def test_the_worst_cases_are_ranked(tmp_path):
     )
 
 
+def test_one_group_can_be_run_alone(tmp_path):
+    arguments = ["bench", "sweep", "--quick", "--json", str(tmp_path / "all"), "--group"]
+    assert CliRunner().invoke(app, [*arguments, "Buffer"]).exit_code == 0
+    assert {row["group"] for row in json.loads((tmp_path / "all").read_text())["rows"]} == {"Buffer"}
+    assert "nothing" in CliRunner().invoke(app, [*arguments, "nothing"]).output
+
+
 def test_it_runs_without_torch():
     printed = run_python("""
         import sys

@@ -20,6 +20,13 @@ def _appended(*inputs):
     return [buffer.append(x) for x in inputs][-1]
 
 
+def _stepped(table, grad):
+    weight = table.clone()
+    weight.grad = grad
+    hc.optim.Adagrad([weight], stochastic_rounding=False).step()
+    return weight
+
+
 def calls(backend, rows):
     """The calls by name, and the objects that they use."""
     values, m = np.arange(rows * 8).reshape(rows, 8) % 61, hc.math
@@ -32,6 +39,9 @@ def calls(backend, rows):
         "flat": lambda: hc.cat([x, x], None),
         "split": lambda: hc.split(x, [3, 5], 1)[1],
         "split into": lambda: hc.split(x, 8, 1, out=[backend.library.empty_like(x)])[0],
+        "contiguous": lambda: hc.contiguous(x.T),
+        "take": lambda: hc.take(x, index),
+        "Loader": lambda: next(iter(hc.Loader(x, rows, shuffle=True, seed=0, to=backend.name))),
         "pad_stack": lambda: hc.pad_stack(pair),
         "Buffer": lambda: _appended(x, x, x),
         "misfit": lambda: _refused(hc.cat, pair),
@@ -46,6 +56,8 @@ def calls(backend, rows):
         sparse = torch.sparse_coo_tensor(
             index.expand(2, -1).clone(), x, (rows, rows, 8), check_invariants=True
         )
+        grad = torch.sparse_coo_tensor(index[None], x, x.shape, check_invariants=True)
+        table["optimizer"] = lambda: _stepped(x, grad)
         table["coalesce"] = lambda: hc.sparse.coalesce(sparse).values()
         table["sparse sum"] = lambda: hc.sparse.sum(sparse, (0, 2)).values()
         table["sparse select"] = lambda: hc.sparse.index_select(sparse, 0, index).values()

@@ -49,9 +49,10 @@ def test_calls_leak_no_references_or_memory(backend):
         )
 
     repeats = max(100_000 // len(table) + 1, 625 * len(SEEDS))
-    before, after = state_after(1000), state_after(repeats)
-    assert after[0] == before[0]
-    assert after[1] - before[1] < 1000 and after[2] - before[2] < 256 * 1024
+    before, between, after = state_after(1000), state_after(repeats // 2), state_after(repeats // 2)
+    assert after[0] == before[0] and after[1] - before[1] < 1000
+    # A leak grows in both halves, where the heap may take one step as it settles.
+    assert min(between[2] - before[2], after[2] - between[2]) < 128 * 1024
 
 
 def test_eight_threads_call_at_once(backend):

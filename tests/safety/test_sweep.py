@@ -13,7 +13,7 @@ from halfcat.bench.suites.sweep.draws import Draw
 MOST_INPUTS = 500
 
 
-@pytest.mark.filterwarnings("ignore:overflow encountered", "ignore:The given NumPy array is not writable")
+@pytest.mark.filterwarnings(*[f"ignore:{complaint}" for complaint in sweep.PEERS_COMPLAINTS])
 @pytest.mark.parametrize("family", sweep.FAMILIES)
 @pytest.mark.parametrize("seed", FEW_SEEDS)
 def test_drawn_calls_agree_with_the_backends_and_stay_inside_their_arrays(family, seed, monkeypatch):

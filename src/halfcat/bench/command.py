@@ -17,6 +17,7 @@ _FILE = click.Path(dir_okay=False, path_type=Path)
 @click.argument("suites", nargs=-1)
 @click.option("--quick", is_flag=True, help="Fewer and smaller cases.")
 @click.option("--seed", type=int, help="Draw fresh shapes from this seed.")
+@click.option("--group", "groups", multiple=True, help="Run only this group, such as indexing in sweep.")
 @click.option("--threads", type=click.IntRange(1, 256), help="For halfcat and for torch.")
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="cuda times Triton.")
 @click.option(
@@ -28,6 +29,7 @@ def bench(
     suites: tuple[str, ...],
     quick: bool,
     seed: int | None,
+    groups: tuple[str, ...],
     threads: int | None,
     device: str,
     worst: int | None,
@@ -56,7 +58,7 @@ def bench(
         raise click.BadParameter("--device cuda needs a GPU that torch can use, and halfcat's 'cuda' extra")
     if threads and inputs.torch:
         inputs.torch.set_num_threads(threads)
-    console, settings, rows = Console(), measure.Settings(quick, seed, device), []
+    console, settings, rows = Console(), measure.Settings(quick, seed, device, groups), []
     with options(threads=threads, wait=True):
         console.print(
             ", ".join(f"{name} {value}" for name, value in report.machine().items()), highlight=False
@@ -65,7 +67,8 @@ def bench(
             console.print(f"gpu {inputs.torch.cuda.get_device_name()}", highlight=False)
         for name in suites or (CUDA_SUITES if device == "cuda" else DEFAULT_SUITES):
             suite, measured = import_module(f"halfcat.bench.suites.{name}"), []
-            for count, case in enumerate(suite.cases(settings), 1):
+            chosen = (case for case in suite.cases(settings) if settings.includes(case.group))
+            for count, case in enumerate(chosen, 1):
                 # Drawn once and not animated: a spinner's thread would disturb the timing.
                 with console.status(escape(f"{name} {count}: {case.name}"), refresh_per_second=1e-3):
                     measured += measure.measure(name, case, settings)
@@ -77,6 +80,8 @@ def bench(
                 console.print(report.targets_table(suite.TARGETS, measured))
                 if hasattr(suite, "advice"):
                     console.print(suite.advice(measured), markup=False, highlight=False, soft_wrap=True)
+            elif groups:
+                raise click.BadParameter(f"{name} has no case to run in the group {' or '.join(groups)}")
             else:
                 console.print(f"{name}: skipped, because what it compares with is not installed")
             rows += measured

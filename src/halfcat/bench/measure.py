@@ -21,6 +21,10 @@ class Settings:
     quick: bool = False
     seed: int | None = None  # draws fresh shapes in place of the fixed ones
     device: str = "cpu"
+    groups: tuple[str, ...] = ()  # the only ones to run, if any are named
+
+    def includes(self, group: str) -> bool:
+        return not self.groups or group in self.groups
 
 
 @dataclass

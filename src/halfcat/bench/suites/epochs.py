@@ -31,13 +31,13 @@ TARGETS = (
 _rng = np.random.default_rng(0)
 
 
-def _slices(count: int, size: int, order: Any) -> Iterator[np.ndarray]:
+def slices(count: int, size: int, order: Any) -> Iterator[np.ndarray]:
     order = torch.randperm(count).numpy() if order is None else order  # faster than NumPy's
     return (order[at : at + size] for at in range(0, count, size))
 
 
 def numpy_loop(arrays: Any, size: int, dtype: Any, order: Any) -> Iterator[Any]:
-    for rows in _slices(len(arrays[0]), size, order):
+    for rows in slices(len(arrays[0]), size, order):
         first, *rest = [torch.from_numpy(x.take(rows, 0)) for x in arrays]
         yield first.to(dtype) if dtype else first, *rest
 
@@ -50,7 +50,7 @@ def torch_loop(tensors: Any, size: int, dtype: Any, order: Any) -> Iterator[Any]
 
 def _shard_loop(shards: Any, size: int, order: Any) -> Iterator[Any]:
     starts = np.cumsum([0, *map(len, shards)])
-    for rows in _slices(starts[-1], size, order):
+    for rows in slices(starts[-1], size, order):
         owners = starts.searchsorted(rows, "right") - 1
         inner, batch = rows - starts[owners], np.empty((len(rows), *shards[0].shape[1:]), shards[0].dtype)
         if size < 4 * len(shards):
@@ -65,7 +65,7 @@ def _shard_loop(shards: Any, size: int, order: Any) -> Iterator[Any]:
 
 
 def padded_loop(values: Any, offsets: Any, size: int, order: Any) -> Iterator[Any]:
-    for rows in _slices(len(offsets) - 1, size, order):
+    for rows in slices(len(offsets) - 1, size, order):
         starts, lengths = offsets[rows], offsets[rows + 1] - offsets[rows]
         ids = np.zeros((len(rows), lengths.max()), np.int64)
         for i, (start, length) in enumerate(zip(starts.tolist(), lengths.tolist(), strict=True)):
@@ -75,7 +75,7 @@ def padded_loop(values: Any, offsets: Any, size: int, order: Any) -> Iterator[An
 
 
 def packed_loop(values: Any, offsets: Any, size: int, order: Any) -> Iterator[Any]:
-    for rows in _slices(len(offsets) - 1, size, order):
+    for rows in slices(len(offsets) - 1, size, order):
         starts, lengths = offsets[rows], offsets[rows + 1] - offsets[rows]
         bounds = np.zeros(len(rows) + 1, np.int32)
         lengths.cumsum(out=bounds[1:])

@@ -2,16 +2,21 @@
 
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
+from statistics import fmean
 
 from halfcat.bench.inputs import BACKENDS
 from halfcat.bench.measure import WORST_CASE, Case, Settings, Target
-from halfcat.bench.suites.sweep import batches, copies, math, sparse
+from halfcat.bench.suites.sweep import batches, copies, math, optim, rows, sparse
 from halfcat.bench.suites.sweep.draws import Draw
 
-#: For each family of functions: what draws a case of it, and how many cases in a hundred are of it.
+#: For each family of functions: what draws a case of it, and its weight.
 FAMILIES = {
     "joins": (copies.join, 28),
     "cuts": (copies.cut, 13),
+    "contiguous": (copies.copy, 5),
+    "take": (rows.taken, 5),
+    "Loader": (rows.loaded, 4),
     "pad_stack": (batches.padded, 5),
     "collate": (batches.collated, 5),
     "Buffer": (batches.appended, 3),
@@ -20,9 +25,17 @@ FAMILIES = {
     "searching": (math.searching, 5),
     "indexing": (math.indexing, 12),
     "sparse": (sparse.operation, 6),
+    "optim": (optim.step, 4),
 }
-CASES, QUICK_CASES = 600, 60
+NEED_TORCH = ("Loader", "collate", "sparse", "optim")
+#: Cases for each unit of weight.
+CASES, QUICK_CASES = 6, 0.6
 SECONDS = 0.1
+PEERS_COMPLAINTS = (
+    "The given NumPy array is not writable",
+    "overflow encountered",
+    "Sparse invariant checks",
+)
 
 
 def _family_target(family: str) -> Target:
@@ -33,9 +46,14 @@ TARGETS = (
     *map(_family_target, FAMILIES),
     Target("all against NumPy or torch", 1),
     Target(
-        "cases above 20 µs that are under 0.9", 0, WORST_CASE.select, lambda row: row.ratio < 0.9, sum, True
+        "% of cases above 20 µs under 0.9",
+        1,
+        WORST_CASE.select,
+        lambda row: 100 * (row.ratio < 0.9),
+        fmean,
+        True,
     ),
-    WORST_CASE,
+    replace(WORST_CASE, goal=0.6),
 )
 
 
@@ -48,9 +66,9 @@ def case(family: str, number: int, settings: Settings) -> Case:
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    for peers_complaint in ("The given NumPy array is not writable", "overflow encountered"):
-        warnings.filterwarnings("ignore", peers_complaint)
-    for family, (_, share) in FAMILIES.items():
-        if "torch" in BACKENDS or family not in ("collate", "sparse"):
-            for number in range(round(share * (QUICK_CASES if settings.quick else CASES) / 100)):
+    for complaint in PEERS_COMPLAINTS:
+        warnings.filterwarnings("ignore", complaint)
+    for family, (_, weight) in FAMILIES.items():
+        if settings.includes(family) and ("torch" in BACKENDS or family not in NEED_TORCH):
+            for number in range(round(weight * (QUICK_CASES if settings.quick else CASES))):
                 yield case(family, number, settings)

@@ -1,4 +1,4 @@
-"""Draws of ``cat``, ``stack``, ``split``, ``chunk``, ``unstack`` and Caffe2's operators."""
+"""Draws of ``cat``, ``stack``, ``split``, ``chunk``, ``unstack``, ``contiguous`` and Caffe2's operators."""
 
 import math
 from functools import partial
@@ -10,13 +10,9 @@ import halfcat as hc
 from halfcat.bench.inputs import dtype_in, torch
 from halfcat.bench.measure import Case, Contest
 from halfcat.bench.suites import cuts, gradients, joins
-from halfcat.bench.suites.sweep.draws import DTYPES, Draw, with_size
+from halfcat.bench.suites.sweep.draws import CASTS, DTYPES, Draw, with_size
 from halfcat.bench.workloads import MB, Work
 
-_CASTS = (
-    *(("float32", "float16"), ("float32", "bfloat16"), ("float16", "float32"), ("bfloat16", "float32")),
-    *(("uint8", "float16"), ("float64", "float16"), ("float64", "float32"), ("int32", "int64")),
-)
 _JOINS = ("plain",) * 8 + ("cast", "cast", "promoted", "out", "out", "flat", "consume", "gradient", "caffe2")
 _CUTS = ("split",) * 3 + ("unstack",) * 3 + ("chunk", "split, out", "unstack, out", "caffe2", "by lengths")
 
@@ -61,9 +57,9 @@ def _join_contest(draw: Draw, manner: str, work: Work) -> Contest:
 def join(draw: Draw) -> Case:
     manner, dtypes, target = draw.choice(_JOINS), [draw.choice(DTYPES)], None
     if manner == "cast":
-        dtypes[0], target = draw.choice(_CASTS)
+        dtypes[0], target = draw.choice(CASTS)
     elif manner == "promoted":
-        dtypes = [*draw.choice(_CASTS)]
+        dtypes = [*draw.choice(CASTS)]
     elif manner == "gradient":
         manner, dtypes = ("gradient" if draw.backend == "torch" else "plain"), ["float16"]
     stack, rank = draw.chance(0.4) and manner not in ("flat", "consume"), draw.randint(1, 5)
@@ -128,3 +124,19 @@ def cut(draw: Draw) -> Case:
         }.get(manner, contest.ours)
         contests.append(_into(draw, contest, x, dim, sizes) if manner.endswith("out") else contest)
     return draw.case(f"{manner} on {dim}: {count} from {tuple(shape)} {layout.name} {dtype}", *contests)
+
+
+def copy(draw: Draw) -> Case:
+    dtype, target = draw.choice(CASTS) if draw.chance(0.3) else (draw.choice(DTYPES), None)
+    rank = draw.randint(1, 5)
+    shape, layout = draw.shape(draw.nbytes // dtype_in("numpy", dtype).itemsize, rank), draw.layout(rank)
+    layout = layout._replace(name="permuted") if layout.name == "contiguous" and draw.chance(0.7) else layout
+    x, wanted = draw.filled(shape, layout, dtype), dtype_in(draw.backend, target or dtype)
+    if draw.backend == "numpy":
+        peer = partial(x.astype, wanted, "C")
+    else:
+        peer = partial(x.to, wanted, copy=True, memory_format=torch.contiguous_format)
+    laid = f"permuted as {layout.order}" if layout.name == "permuted" else layout.name
+    name = f"{tuple(shape)} {laid} {dtype}" + (f" to {target}" if target else "")
+    ours = partial(hc.contiguous, x, dtype=target and wanted)
+    return draw.case(name, Contest(draw.backend, ours, {draw.backend: peer}))

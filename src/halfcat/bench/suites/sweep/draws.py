@@ -17,6 +17,10 @@ from halfcat.core.shapes import Shape
 SIZES = {(100, 16 * KB): 8, (16 * KB, 32 * MB): 85, (32 * MB, 256 * MB): 6.5, (256 * MB, 2048 * MB): 0.5}
 QUICK_BYTES = 4 * MB
 DTYPES = ("float16",) * 4 + ("bfloat16", "uint8", "bool", "int16", "int32", "float32", "int64", "float64")
+CASTS = (
+    *(("float32", "float16"), ("float32", "bfloat16"), ("float16", "float32"), ("bfloat16", "float32")),
+    *(("uint8", "float16"), ("float64", "float16"), ("float64", "float32"), ("int32", "int64")),
+)
 _LAYOUTS = (
     ("contiguous",) * 5 + ("permuted",) * 2 + ("sliced", "stepped", "unaligned", "broadcast", "reversed")
 )
@@ -26,6 +30,9 @@ class Layout(NamedTuple):
     name: str
     order: list[int]  # of the axes in memory if they are permuted; otherwise the first is the one affected
     step: int
+
+
+ROW_MAJOR = Layout("contiguous", [0], 1)
 
 
 class Draw(Random):
