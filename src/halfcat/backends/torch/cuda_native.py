@@ -3,7 +3,8 @@
 from ctypes import c_int32
 from typing import Any
 
-from halfcat.backends.entries import Engine, copy_builtins, pad_builtins
+from halfcat.backends.copier import Engine
+from halfcat.backends.entries import copy_builtins, pad_builtins
 from halfcat.backends.torch.native import as_python, empty_strided, natives, shim
 from halfcat.backends.torch.offsets import HANDLE_OFFSET
 from halfcat.core.build import kind_of

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from ctypes import POINTER, Structure, c_int32, c_int64, sizeof
 from typing import Any
 
-from halfcat.backends.entries import CPU_ENGINE, new_request, new_table, table_copier, the_settings
+from halfcat.backends.copier import CPU_ENGINE, new_request, new_table, table_copier, the_settings
 from halfcat.backends.natives import Natives
 from halfcat.backends.torch.hook_state import LOADING, OPERATORS, Hooks
 from halfcat.backends.torch.native import arrange, delete, shim, take, tensor_access, the_dtypes
