@@ -1,12 +1,11 @@
 """``cat`` and ``stack``."""
 
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from halfcat.backends import BY_TYPE, backend_of_dtype, inputs_of, is_tensor
+from halfcat.backends import BY_TYPE, inputs_of, is_tensor, torch_backend
 from halfcat.consuming import join_and_release
 from halfcat.core.modes import CAT, FLAT
 from halfcat.dispatch import attempt, call
@@ -48,7 +47,7 @@ def _is_nested(value: Any) -> bool:
 def _join_nested(join: Callable[..., Any], inputs: Sequence[Any], dim: Any, dtype: Any, out: Any) -> Any:
     first = inputs[0]
     if hasattr(first, "__torch_function__"):
-        joins = backend_of_dtype(sys.modules["torch"].uint8).plain_joins
+        joins = torch_backend().plain_joins
         result = joins[join is stack](list(inputs), dim, **({} if out is None else {"out": out}))
         return result if dtype is None else result.to(dtype)
     if out is not None:

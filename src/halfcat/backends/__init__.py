@@ -14,7 +14,7 @@ from halfcat.core.shapes import joined_shape
 BY_TYPE: dict[type, Backend] = {np.ndarray: NUMPY}
 
 
-def _torch_backend() -> Backend:
+def torch_backend() -> Backend:
     from halfcat.backends.torch.backend import TORCH
 
     if not is_traced():
@@ -24,16 +24,16 @@ def _torch_backend() -> Backend:
 
 def backend_of(array: object) -> Backend:
     """torch for a tensor. NumPy for all else, since it converts lists and dispatches on duck arrays."""
-    return _torch_backend() if is_tensor(array) else NUMPY
+    return torch_backend() if is_tensor(array) else NUMPY
 
 
 def backend_for(*values: object) -> Backend:
     """torch if any of these is a tensor."""
-    return _torch_backend() if any(is_tensor(value) for value in values) else NUMPY
+    return torch_backend() if any(is_tensor(value) for value in values) else NUMPY
 
 
 def backend_of_dtype(dtype: object) -> Backend:
-    return _torch_backend() if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())) else NUMPY
+    return torch_backend() if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())) else NUMPY
 
 
 def _listed(arrays: Iterable[Any]) -> list[Any]:

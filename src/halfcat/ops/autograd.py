@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from halfcat.backends.base import Backend
-from halfcat.backends.torch.backend import in_forward_ad
+from halfcat.backends.torch.internals import in_forward_ad
 from halfcat.dispatch import Arguments, call
 from halfcat.ops.math import MathOperation, first_half, needs_of
 

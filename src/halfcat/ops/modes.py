@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from halfcat.backends.torch import internals
-from halfcat.backends.torch.backend import TORCH, in_forward_ad
+from halfcat.backends.torch.backend import TORCH
 from halfcat.dispatch import Arguments, call
 from halfcat.ops.math import OPERATIONS, Composite, MathOperation
 
@@ -51,12 +51,12 @@ def through_modes(operation: MathOperation, out: Any, args: Arguments) -> Any:
     """The result of normalized arguments, or None if it takes torch's own operations."""
     tensors = [x for x in args if isinstance(x, Tensor)]
     touched = tensors if out is None else [*tensors, out]
-    if in_forward_ad() or not all(TORCH.is_eager(x) and x.is_cpu for x in touched):
+    if internals.in_forward_ad() or not all(TORCH.is_eager(x) and x.is_cpu for x in touched):
         return None
-    has_function_mode, has_dispatch_mode, is_transformed = (test() for test in internals.MODE_TESTS[:3])
-    if is_transformed:
+    modes = internals.MODE_TESTS
+    if modes.is_transformed():
         return None
-    if has_dispatch_mode:
+    if modes.has_dispatch_mode():
         if isinstance(operation, Composite) or TORCH.needs_gradient(touched) or complex in map(type, args):
             return None
         described = operation.key, tensors, json.dumps(args, default=_encoded)
@@ -69,4 +69,4 @@ def through_modes(operation: MathOperation, out: Any, args: Arguments) -> Any:
         return call(operation, TORCH, out, given)
 
     function.__name__ = function.__qualname__ = operation.name
-    return torch.overrides.handle_torch_function(function, (), *args) if has_function_mode else None
+    return torch.overrides.handle_torch_function(function, (), *args) if modes.has_function_mode() else None

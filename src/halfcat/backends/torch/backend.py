@@ -31,10 +31,6 @@ _capabilities: Any = getattr(torch.cpu, "get_capabilities", dict)()
 _HAS_BFLOAT16_DOT = torch.backends.mkldnn.is_available() and bool(_capabilities.get("avx512_bf16"))
 
 
-def in_forward_ad() -> bool:
-    return internals.MODE_TESTS_FAILURE is not None or internals.forward_ad._current_level >= 0
-
-
 def _is_plain(tensor: Any) -> bool:
     plain = type(tensor) in TorchBackend.plain_types and tensor.layout is torch.strided
     return plain and (tensor.is_cpu or tensor.is_cuda) and not tensor.is_nested
@@ -287,7 +283,7 @@ class TorchBackend(Backend):
         """It is differentiable. torch's own cast would round to float32 first."""
         if wide.dtype != torch.float64 or dtype not in HALVES:
             return wide.to(dtype)
-        if wide.requires_grad or not self.is_eager(wide) or in_forward_ad():
+        if wide.requires_grad or not self.is_eager(wide) or internals.in_forward_ad():
             plain = wide.detach() if wide.requires_grad or self.in_mode() else wide
             return ready_to_round(torch, wide, plain).to(dtype)
         bits = wide.view(torch.int64)

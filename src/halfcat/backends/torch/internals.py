@@ -9,7 +9,7 @@ proved against the public accessors, torch does all the work.
 import ctypes
 from collections.abc import Callable
 from operator import call
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
@@ -35,23 +35,28 @@ FUNCTIONS = {
 }
 
 
-# While any of these is true, torch has to see the call. Under all but the first, tensors may have no values.
-_MODE_TESTS = (
-    "_is_torch_function_mode_enabled",
-    "_len_torch_dispatch_stack",
-    "_are_functorch_transforms_active",
-    "_is_tracing",
-)
+class ModeTests(NamedTuple):
+    """While any of these is true, torch has to see the call."""
+
+    has_function_mode: Callable[[], Any]
+    has_dispatch_mode: Callable[[], Any]
+    is_transformed: Callable[[], Any]
+    is_jit_tracing: Callable[[], Any]
 
 
-def _find_mode_tests() -> tuple[tuple[Callable[[], Any], ...], Exception | None]:
+def _find_mode_tests() -> tuple[ModeTests, Exception | None]:
     """The tests; or, if one fails, stand-ins that send every call to torch, and the cause."""
     try:
-        tests = tuple(getattr(torch._C, name) for name in _MODE_TESTS)
+        tests = ModeTests(
+            torch._C._is_torch_function_mode_enabled,
+            torch._C._len_torch_dispatch_stack,
+            torch._C._are_functorch_transforms_active,
+            torch._C._is_tracing,
+        )
         for answer in (*map(call, tests), forward_ad._current_level):
             int(answer)
     except Exception as error:
-        return (lambda: True,) * 2, error
+        return ModeTests(*[lambda: True] * len(ModeTests._fields)), error
     return tests, None
 
 
@@ -68,12 +73,17 @@ OBJECTS = {
 }
 
 
+def in_forward_ad() -> bool:
+    return MODE_TESTS_FAILURE is not None or forward_ad._current_level >= 0
+
+
 def in_mode() -> bool:
-    return any(map(call, MODE_TESTS)) or forward_ad._current_level >= 0
+    return any(map(call, MODE_TESTS)) or in_forward_ad()
 
 
 def hides_values() -> bool:
-    return any(map(call, MODE_TESTS[1:]))
+    """Whether a mode is active under which tensors may have no values."""
+    return bool(MODE_TESTS.has_dispatch_mode() or MODE_TESTS.is_transformed() or MODE_TESTS.is_jit_tracing())
 
 
 def original(name: str) -> Any:
