@@ -93,13 +93,7 @@ def halfcat(folder):
 
     imports_done()
     shards, queries = hc.files.open(paths(folder)), np.load(folder / "queries.npy")
-    norms, found = hc.math.norm(shards, 1, keepdim=True, dtype=np.float32), []
-    for first in range(0, len(queries), 32):
-        scores = hc.math.matmul(shards, queries[first : first + 32].T, dtype=np.float32)
-        scores /= norms
-        found.append(hc.math.topk(scores, K, dim=0).indices)
-        del scores
-    return np.sort(hc.cat(found, 1).T).tolist()
+    return np.sort(hc.math.nearest(shards, queries, K).indices).tolist()
 
 
 def agree(result, usual):
@@ -115,6 +109,6 @@ JOB = Job(
         Way("torch, in chunks on threads", with_torch),
         Way("NumKong, in chunks on threads", with_numkong, needs="numkong"),
     ),
-    Way("`hc.files.open`, `hc.math`", halfcat),
+    Way("`hc.files.open`, `hc.math.nearest`", halfcat),
     agree,
 )

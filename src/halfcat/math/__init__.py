@@ -30,6 +30,7 @@ from halfcat.math.indexing import (
     scatter_add,
 )
 from halfcat.math.linalg import dot, matmul, normalize
+from halfcat.math.neighbors import nearest
 from halfcat.math.reductions import amax, amin, mean, norm, std, sum, var
 from halfcat.math.searching import argmax, argmin, topk
 
@@ -57,6 +58,7 @@ __all__ = [
     "mean",
     "mul",
     "ne",
+    "nearest",
     "nonzero",
     "norm",
     "normalize",

@@ -12,7 +12,7 @@ import numpy as np
 
 from halfcat import dispatch
 from halfcat.backends.base import Backend, is_traced
-from halfcat.core.modes import CAT, EAGER
+from halfcat.core.modes import CAT, EAGER, ROW_MAJOR
 from halfcat.core.shapes import Shape
 from halfcat.core.status import (
     MODE_ACTIVE,
@@ -38,7 +38,7 @@ NOT_DIFFERENTIABLE = {"dim", "keepdim", "k", "index", "alpha", "dtype", "correct
 #: Every operation of ``hc.math`` by its ``key``, which names it in a traced graph.
 OPERATIONS: dict[str, "MathOperation"] = {}
 #: A join of one input. A join loads no kernel for a tiny call, but a cast gains at any size.
-CAST = Join(CAT | EAGER)
+CAST, ROW_MAJOR_CAST = Join(CAT | EAGER), Join(CAT | EAGER | ROW_MAJOR)
 
 
 def unit(module: str, name: str, *parameters: Any) -> Unit:

@@ -8,15 +8,14 @@ import math
 from typing import Any
 
 from halfcat.backends.base import Backend
-from halfcat.core.modes import ROW_MAJOR
 from halfcat.core.shapes import Shape, broadcasts
 from halfcat.dispatch import Arguments, attempt
 from halfcat.errors import ShapeError
 from halfcat.jit.unit import Unit
 from halfcat.kernels.math.state import MATVEC, MAX_VECTORS
-from halfcat.ops.copy import Join
 from halfcat.ops.math import (
     CAST,
+    ROW_MAJOR_CAST,
     Composite,
     KernelOperation,
     checked_dtype,
@@ -55,7 +54,7 @@ class _Matvec(KernelOperation):
         return None
 
 
-_MATVEC, _ROW_MAJOR_CAST = _Matvec(MATVEC), Join(CAST.spec | ROW_MAJOR)
+_MATVEC = _Matvec(MATVEC)
 
 
 def product_shape(first: Shape, second: Shape) -> Shape:
@@ -133,7 +132,7 @@ class _Blocks:
         if not (is_few(*vectors.shape) and _size(vectors) <= self.block and backend.is_half(matrix.dtype)):
             return None
         if vectors.dtype != self.wide or not backend.is_row_major(vectors):
-            copy = attempt(_ROW_MAJOR_CAST, backend, None, ((vectors,), 0, self.wide))
+            copy = attempt(ROW_MAJOR_CAST, backend, None, ((vectors,), 0, self.wide))
             vectors = backend.row_major(backend.astype(vectors, self.wide)) if copy is None else copy
         result = attempt(_MATVEC, backend, out, (matrix, vectors, dtype))
         return result.T if swaps and result is not None else result

@@ -12,7 +12,14 @@ from halfcat.core.table import FLOAT32
 from halfcat.dispatch import Arguments
 from halfcat.jit.unit import Unit
 from halfcat.kernels.math.state import OF_FLOAT32, SMALLEST
-from halfcat.ops.math import WALK, MathBuiltin, MathOperation, slices_to_widen, unit
+from halfcat.ops.math import WALK, MathBuiltin, MathOperation, precheck_halves, slices_to_widen, unit
+
+
+def precheck_floats(backend: Backend, x: Any) -> int:
+    """As ``precheck_halves``, but float32 will do too."""
+    if type(x) in backend.plain_types and x.dtype == backend.library.float32 and getattr(x, "is_cpu", True):
+        return MODE_ACTIVE if backend.defers_loading() else OK
+    return precheck_halves(backend, x)
 
 
 class TopIndices(MathOperation):
@@ -27,14 +34,7 @@ class TopIndices(MathOperation):
         return unit("topk", "search", FLOAT32 if variant == OF_FLOAT32 else kind)
 
     def precheck(self, backend: Backend, args: Arguments) -> int:
-        x = args[0]
-        if (
-            type(x) in backend.plain_types
-            and x.dtype == backend.library.float32
-            and getattr(x, "is_cpu", True)
-        ):
-            return MODE_ACTIVE if backend.defers_loading() else OK
-        return super().precheck(backend, args)
+        return precheck_floats(backend, args[0])
 
     def _in_order(self, backend: Backend, x: Any, k: int) -> Any:
         """On the last axis. The libraries take any of the values that tie for the last place."""

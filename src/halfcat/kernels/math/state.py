@@ -26,6 +26,17 @@ MAX_VECTORS = 64
 SMALLEST = 1
 NAN_LAST = 2  # NaN is worse than any number, where otherwise it is better
 MAX_CANDIDATES = 1 << 32  # the longest axis whose indices fit a key
+#: ``nearest``: the metrics, by their numbers.
+METRICS = ("cosine", "dot", "euclidean")
+COSINE, DOT, EUCLIDEAN = range(3)
+#: For integers of one byte, the largest of a vector; for two bytes, its norm. No product can then overflow.
+LIMITS = {1: 127, 2: 32000}
+MAX_LENGTH = 1 << 16
+#: Vectors whose norm is above this or below its inverse are not screened, lest float32 overflow or underflow.
+SAFE_MAGNITUDE = 2.0**40
+NAN_RANK = 1 - 2**31
+#: The registers that come before the integers of a register's worth of queries: two of int32, two of float32.
+QUERY_TERMS = ("slack", "sum", "error", "scale")
 #: ``indexed``: read from the indexed places, where other operations write to them.
 GATHERS = 1
 ACCUMULATES = 2
@@ -40,7 +51,7 @@ VARIANTS, HALF_KINDS = 15, 2
 #: ``pointwise``: which input is wider than a half (1, 2, or 0 for none), plus one of these. That input is a
 #: number, a number that has a shortcut, or an array, where the name gives its type and the result's.
 WIDE_NUMBER, SHORTCUT, FLOAT32_TO_FLOAT32, FLOAT32_TO_HALF, FLOAT64_TO_HALF = range(0, VARIANTS, 3)
-#: ``topk``.
+#: ``topk`` and ``nearest``.
 OF_HALVES, OF_FLOAT32 = range(2)
 #: ``indexed``, and of these ``merge`` has the two that sort.
 COPY_INPUT, MOVE, SORTED_ROWS, SORTED_COLUMN, DENSE_TOTALS = range(5)
@@ -56,6 +67,23 @@ class OperationInfo(Structure):
     """A kernel's slot is ``variant * HALF_KINDS + kind - FLOAT16``. A builtin asks for it with ``~slot``."""
 
     _fields_ = (*words("flags"), ("kernels", Kernel * (VARIANTS * HALF_KINDS)))
+
+
+class Search(Structure):
+    """The state of ``nearest`` from one call to the next."""
+
+    _fields_ = (
+        *words("metric", "k", "count", "length"),  # there are `count` queries of `length` elements
+        *words("tolerance"),  # float32 bits: a bound on the relative rounding error of the screen
+        # Addresses, each with an entry for each query: its float64 values, its heap, the lock of that,
+        # the float32 that a row's bound has to reach, and a little less than its squared norm.
+        *words("queries", "heaps", "locks", "floors", "squares"),
+        *words("first", "width", "screen"),  # the first row's index; the integers' bytes, and their address
+        # Set by the builtin: the queries in a register, whether `width` may be 1, and the pairs that it scored.
+        *words("lanes", "has_bytes"),
+        ("scored", c_int64 * 1),
+        *words("address", "row_step", "rows", "row_bytes", "panel", "task_rows", "status"),  # for its tasks
+    )
 
 
 class BackendCalls(Structure):

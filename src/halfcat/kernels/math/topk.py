@@ -12,7 +12,7 @@ from llvmlite import ir
 from halfcat.core.build import kind_of, new_axes
 from halfcat.core.shapes import NO_AXIS
 from halfcat.core.status import NO_MEMORY, OK, SHAPE_MISMATCH, UNSUPPORTED, UNSUPPORTED_DTYPE, UNSUPPORTED_OUT
-from halfcat.core.table import FLOAT16, FLOAT32, KIND_WIDTHS
+from halfcat.core.table import FLOAT16, FLOAT32, KIND_WIDTHS, View
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, primitive, words_at
 from halfcat.jit.system import ceil_div, emit_prefetch, imax, imin, udiv, unbox
@@ -239,13 +239,20 @@ def search_unit(kind: int) -> list[Any]:
 
 
 @compiled
+def read_floats(job: Call, x: View, value: int) -> int:
+    """Describe an input of halves or of float32, and choose its kernel."""
+    x.dtype_code = 0
+    status, variant = read_halves(job, x, value), OF_HALVES
+    if status == UNSUPPORTED_DTYPE and kind_of(x.dtype_code) == FLOAT32:
+        status, variant, job.kind = OK, OF_FLOAT32, FLOAT16
+    return status if status else need(job, variant)
+
+
+@compiled
 def topk(job: Call, args: Any, count: int) -> int:
     """The caller has checked that ``k`` is from 0 to the size of ``dim``."""
     x, iterator, sizes, k = job.views[1], new_iterator(), new_axes(), unbox(args[2])
-    x.dtype_code = 0
-    status, variant = UNSUPPORTED_OUT if job.out else read_halves(job, x, args[0]), OF_HALVES
-    if status == UNSUPPORTED_DTYPE and kind_of(x.dtype_code) == FLOAT32:
-        status, variant, job.kind = OK, OF_FLOAT32, FLOAT16
+    status = UNSUPPORTED_OUT if job.out else read_floats(job, x, args[0])
     if status != OK:
         return status
     axis = read_axis(args[1], x.rank)
@@ -255,12 +262,7 @@ def topk(job: Call, args: Any, count: int) -> int:
         return UNSUPPORTED
     for d in range(x.rank):
         sizes[d] = k if d == axis else x.sizes[d]
-    status = need(job, variant)
-    status = (
-        status
-        if status
-        else make_target(job, job.backend.int64, x.rank, sizes, row_major(new_axes(), x.rank))
-    )
+    status = make_target(job, job.backend.int64, x.rank, sizes, row_major(new_axes(), x.rank))
     if status != OK:
         return status
 

@@ -25,6 +25,7 @@ from halfcat.kernels.simd.vectors import (
     masked_store,
     offset,
     repeated,
+    shuffle,
     splat,
     store,
 )
@@ -58,6 +59,14 @@ def rounded(builder: ir.IRBuilder, values: ir.Value, kind: int) -> ir.Value:
         odd = builder.and_(builder.or_(bits, sticky), builder.not_(dropped))
         values = builder.fptrunc(builder.bitcast(odd, values.type), floats(lanes))
     return narrow(builder, values, kind)
+
+
+def add_lanes(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
+    """Neighbours first, then neighbouring pairs, and so on."""
+    lanes = sums.type.count
+    for level in range(lanes.bit_length() - 1):
+        sums = builder.fadd(sums, shuffle(builder, sums, sums, [i ^ 1 << level for i in range(lanes)]))
+    return builder.extract_element(sums, WORD(0))
 
 
 def _test_lanes(builder: ir.IRBuilder, operator: str, word: ir.Value, vector: ir.VectorType) -> ir.Value:

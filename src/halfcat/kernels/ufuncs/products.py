@@ -16,7 +16,7 @@ from halfcat.jit.system import call, ceil_div, emit_prefetch, imax, imin, memset
 from halfcat.kernels.cpu.copy.casts import cast
 from halfcat.kernels.cpu.state import OVERFLOW, UNDERFLOW
 from halfcat.kernels.simd.halves import widen
-from halfcat.kernels.simd.lanes import HALF, INFINITY, SIGN, read_ahead, spans
+from halfcat.kernels.simd.lanes import HALF, INFINITY, SIGN, add_lanes, read_ahead, spans
 from halfcat.kernels.simd.vectors import (
     LANES,
     Variable,
@@ -43,7 +43,7 @@ from halfcat.kernels.ufuncs.calls import (
     set_errors,
     tally,
 )
-from halfcat.kernels.ufuncs.reductions import INT, add_lanes, as_single, as_word, new_halves
+from halfcat.kernels.ufuncs.reductions import INT, as_single, as_word, new_halves
 from halfcat.kernels.ufuncs.state import FE_OVERFLOW, FE_UNDERFLOW, Loop
 
 #: Rows that are fetched ahead when only a part of each is read.

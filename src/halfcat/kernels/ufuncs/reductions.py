@@ -10,8 +10,8 @@ from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive, words_at
 from halfcat.jit.system import call, imin
 from halfcat.kernels.simd.halves import narrow, widen
-from halfcat.kernels.simd.lanes import HALF, INFINITY, SIGN, Span, accumulate, read_ahead, spans
-from halfcat.kernels.simd.vectors import LANES, Variable, integers, intrinsic, offset, repeated, shuffle
+from halfcat.kernels.simd.lanes import HALF, INFINITY, SIGN, Span, accumulate, add_lanes, read_ahead, spans
+from halfcat.kernels.simd.vectors import LANES, Variable, integers, intrinsic, offset, repeated
 from halfcat.kernels.ufuncs.calls import (
     SHORTEST,
     STAGED,
@@ -44,14 +44,6 @@ def as_word(builder: ir.IRBuilder, single: ir.Value) -> ir.Value:
 
 def as_single(builder: ir.IRBuilder, word: ir.Value) -> ir.Value:
     return builder.bitcast(builder.trunc(word, INT), SINGLE)
-
-
-def add_lanes(builder: ir.IRBuilder, sums: ir.Value) -> ir.Value:
-    """Neighbours first, then neighbouring pairs, and so on."""
-    lanes = sums.type.count
-    for level in range(lanes.bit_length() - 1):
-        sums = builder.fadd(sums, shuffle(builder, sums, sums, [i ^ 1 << level for i in range(lanes)]))
-    return builder.extract_element(sums, WORD(0))
 
 
 def write_sum(kind: int, builder: ir.IRBuilder, row: ir.Value, count: ir.Value) -> ir.Value:
