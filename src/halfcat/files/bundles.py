@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from halfcat.files.elements import Element, conversion, is_all_finite
+from halfcat.files.elements import Element
 from halfcat.files.job import Step
 from halfcat.files.scratch import ScratchBuffers, difference, refuse_overflow
 from halfcat.files.stored import Stored, byte_range
@@ -90,8 +90,8 @@ def _check(bundle: Bundle, views: list[np.ndarray], *, overflow: bool) -> None:
                 != sources[first.array][first.in_array()].tobytes()
             ):
                 raise difference(step.key, step.sources[copy.array], step.sources[first.array])
-        if overflow:
-            refuse_overflow(step.key, zip(step.sources, sources, strict=True), bundle.target.numeric())
+        for array, raw in zip(step.sources, sources, strict=True) if overflow else ():
+            refuse_overflow(step.key, array, raw, bundle.target)
 
 
 def _read(bundle: Bundle, buffers: ScratchBuffers) -> list[np.ndarray]:
@@ -99,11 +99,11 @@ def _read(bundle: Bundle, buffers: ScratchBuffers) -> list[np.ndarray]:
     packed = _Packed([array for step in bundle.steps for array in step.sources], buffers.spare)
     for stored, content in packed.ranges:
         stored.read((0,), content)
-    converts, rounds, _ = conversion({bundle.source}, bundle.target)
-    values = cast = packed.content.view(bundle.source.numeric() if converts else bundle.source.raw())
-    if converts:
-        buffers.cast([values], 0, cast := np.empty(len(values), bundle.target.numeric()))
-    overflow = rounds and not is_all_finite(cast)
+    values = cast = packed.content.view(bundle.source.raw())
+    overflow = False
+    if bundle.source != bundle.target:
+        cast = np.empty(len(values), bundle.target.raw())
+        overflow = buffers.cast(values, bundle.source, cast, bundle.target)
     if overflow or any(step.joined.repeats for step in bundle.steps):
         _check(bundle, packed.views(packed.content, values.dtype), overflow=overflow)
     return packed.views(cast.view(np.uint8), bundle.target.raw())

@@ -44,7 +44,7 @@ def _buffers(room: int, nbytes: int) -> ScratchBuffers:
 def _thread_count(workload: Workload) -> int:
     if workload.nbytes < max(4 * TILE_BYTES, workload.arrays * THREADED_BYTES):
         return 1
-    return max(min(thread_limit(), MAX_THREADS, BUFFER_BYTES // (2 * workload.tile_bytes)), 1)
+    return max(min(thread_limit(), MAX_THREADS, BUFFER_BYTES // (3 * workload.tile_bytes)), 1)
 
 
 def for_each_tile(workload: Workload, action: Callable[[Tile], None], advance: Callable[[int], None]) -> None:

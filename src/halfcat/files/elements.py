@@ -101,30 +101,15 @@ def written_as(element: Element, target: Element | None) -> Element:
     return element if native else Element(element.name, element.storage.newbyteorder("="))
 
 
-class Conversion(NamedTuple):
-    converts: bool  # values are read as numbers, and not moved as bytes
-    rounds: bool  # so they may overflow
-    widest: int  # bytes of an element
-
-
-def conversion(sources: set[Element], target: Element) -> Conversion:
-    rounds = target.is_floating and any(source.name != target.name for source in sources)
-    return Conversion(sources != {target}, rounds, max(e.storage.itemsize for e in (*sources, target)))
-
-
-def first_overflow(source: np.ndarray, cast: np.ndarray) -> float | None:
-    """The first finite value of ``source`` that is infinite in ``cast``."""
-    lost = np.isinf(cast) & np.isfinite(source)
-    return source[lost][0].item() if lost.any() else None
-
-
 @cache
-def _infinities(dtype: np.dtype) -> list[np.ndarray]:
+def _infinities(element: Element) -> list[np.ndarray]:
     """The bits of +inf as a signed integer, and of -inf as an unsigned one."""
-    signs = (("i", np.inf), ("u", -np.inf))
-    return [np.array(infinity, dtype).view(f"{kind}{dtype.itemsize}") for kind, infinity in signs]
+    size = element.storage.itemsize
+    infinities = np.array([np.inf, -np.inf], np.float32 if element.name == "bfloat16" else element.storage)
+    bits = infinities.view(f"u{infinities.itemsize}") >> 8 * (infinities.itemsize - size)
+    return [bits[0].astype(f"i{size}"), bits[1].astype(f"u{size}")]
 
 
-def is_all_finite(floats: np.ndarray) -> bool:
+def is_all_finite(raw: np.ndarray, element: Element) -> bool:
     """Two integer maxima, one for each sign: many times faster than ``np.isfinite`` in half precision."""
-    return all(floats.view(bits.dtype).max() < bits for bits in _infinities(floats.dtype))
+    return all(raw.view(bits.dtype).max(initial=0) < bits for bits in _infinities(element))

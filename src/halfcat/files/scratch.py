@@ -1,30 +1,32 @@
 """The memory that a thread copies through, and the joins, cuts and checks that are made in it."""
 
-from collections.abc import Iterable
-
 import numpy as np
 
 from halfcat.cuts import split
-from halfcat.files.elements import first_overflow
+from halfcat.files.elements import Element, is_all_finite
 from halfcat.files.stored import Stored
 from halfcat.joins import cat
+from halfcat.ops.convert import convert
 
 
 class ScratchBuffers:
-    """Two buffers of ``room`` bytes. Copies of ``kernel_bytes`` or more use the kernels, and others NumPy."""
+    """Buffers of ``room`` bytes. Copies of ``kernel_bytes`` or more use the kernels, and others NumPy."""
 
     def __init__(self, room: int, kernel_bytes: float) -> None:
-        self.main, self.spare = np.zeros((2, room + -room % 64), np.uint8)
+        self.main, self.spare, self.uncast = np.zeros((3, room + -room % 64), np.uint8)
         self.kernel_bytes = kernel_bytes
 
     def join(self, pieces: list[np.ndarray], axis: int, whole: np.ndarray) -> None:
         (cat if whole.nbytes >= self.kernel_bytes else np.concatenate)(pieces, axis, out=whole)
 
-    def cast(self, pieces: list[np.ndarray], axis: int, whole: np.ndarray) -> None:
-        """A join of pieces that may have other dtypes than ``whole``."""
-        # Some releases of ml_dtypes let no join cast from one of their types to float16.
-        refused = {own for own in {x.dtype for x in pieces} if not np.can_cast(own, whole.dtype, "same_kind")}
-        self.join([x.astype(whole.dtype) if x.dtype in refused else x for x in pieces], axis, whole)
+    def cast(self, raw: np.ndarray, source: Element, result: np.ndarray, target: Element) -> bool:
+        """Between raw vectors. Returns whether a value may have become infinite."""
+        # The kernels load in much less time than ml_dtypes.
+        is_worth = result.nbytes >= self.kernel_bytes or "bfloat16" in (source.name, target.name)
+        is_native = source.storage.isnative and target.storage.isnative
+        if not (is_worth and is_native and convert(raw, source.name, result, target.name)):
+            np.copyto(result.view(target.numeric()), raw.view(source.numeric()), "unsafe")
+        return target.is_floating and source.name != target.name and not is_all_finite(result, target)
 
     def cut(self, whole: np.ndarray, axis: int, pieces: list[np.ndarray]) -> None:
         if whole.nbytes >= self.kernel_bytes:
@@ -35,12 +37,12 @@ class ScratchBuffers:
                 piece[...] = whole[(*before, slice(at, at := at + piece.shape[axis]))]
 
 
-def refuse_overflow(key: str, sources: Iterable[tuple[Stored, np.ndarray]], dtype: np.dtype) -> None:
-    for array, values in sources:
-        if (value := first_overflow(values, values.astype(dtype))) is not None:
-            raise OverflowError(
-                f"{array.label(key)} holds {value:g}, which would be infinite in {dtype.name}"
-            )
+def refuse_overflow(key: str, array: Stored, raw: np.ndarray, target: Element) -> None:
+    values = raw.view(array.element.numeric())
+    if (lost := values[np.isinf(values.astype(target.numeric())) & np.isfinite(values)]).size:
+        raise OverflowError(
+            f"{array.label(key)} holds {lost[0].item():g}, which would be infinite in {target.name}"
+        )
 
 
 def difference(key: str, copy: Stored, first: Stored) -> ValueError:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from halfcat.core.shapes import Shape
-from halfcat.files.elements import is_all_finite
 from halfcat.files.placement import replaced
 from halfcat.files.scratch import ScratchBuffers, difference, refuse_overflow
 from halfcat.files.stored import Stored
@@ -29,10 +28,7 @@ def _narrowed(values: np.ndarray, axis: int, start: int, stop: int) -> np.ndarra
 class Tile:
     def __init__(self, transfer: Transfer, corner: Shape, shape: Shape, buffers: ScratchBuffers) -> None:
         self.transfer, self.corner, self.shape, self.buffers = transfer, corner, shape, buffers
-        element = transfer.element
-        self.values = np.ndarray(
-            shape, element.numeric() if transfer.converts else element.raw(), buffers.main
-        )
+        self.values = np.ndarray(shape, transfer.element.raw(), buffers.main)
 
     def _region(self, span: Span, axis: int, values: np.ndarray) -> FileRegion:
         corner = tuple(map(sub, replaced(self.corner, axis, span.start), span.origin))
@@ -55,13 +51,12 @@ class Tile:
         moved = [Span(array, zeros, 0, array.shape[axis]) for array in side.arrays] if together else spans
         regions, at = [], 0
         for span in moved:
-            dtype = span.array.element.numeric() if self.transfer.converts else self.values.dtype
             shape = replaced(self.shape, axis, span.stop - span.start)
             values = np.ndarray(
-                shape, dtype, self.buffers.spare, at, order="F" if span.array.fortran else "C"
+                shape, self.values.dtype, self.buffers.spare, at, order="F" if span.array.fortran else "C"
             )
             regions.append(self._region(span, axis, values))
-            at += values.size * self.transfer.widest
+            at += values.nbytes
         if not together:
             return regions, [region.values for region in regions]
         held = {id(region.array): region.values for region in regions}
@@ -70,19 +65,25 @@ class Tile:
             for array, origin, start, stop in spans
         ]
 
+    def _read(self, array: Stored, corner: Shape, values: np.ndarray) -> None:
+        element = self.transfer.element
+        if array.element == element:
+            return array.read(corner, values)
+        raw = np.ndarray(
+            values.shape, array.element.raw(), self.buffers.uncast, order="F" if array.fortran else "C"
+        )
+        array.read(corner, raw)
+        if self.buffers.cast(raw.ravel("K"), array.element, values.ravel("K"), element):
+            refuse_overflow(self.transfer.key, array, raw, element)
+
     def _gather(self) -> None:
-        transfer = self.transfer
-        regions = None if transfer.converts or transfer.transposes else self._in_place(transfer.sources)
-        regions, pieces = (regions, []) if regions else self._apart(transfer.sources)
-        for array, corner, values in regions:
-            array.read(corner, values)
+        sources = self.transfer.sources
+        regions = None if self.transfer.transposes else self._in_place(sources)
+        regions, pieces = (regions, []) if regions else self._apart(sources)
+        for region in regions:
+            self._read(*region)
         if pieces:
-            join = self.buffers.cast if transfer.converts else self.buffers.join
-            join(pieces, transfer.sources.axis, self.values)
-            if transfer.rounds and not is_all_finite(self.values):
-                refuse_overflow(
-                    transfer.key, [(array, values) for array, _, values in regions], self.values.dtype
-                )
+            self.buffers.join(pieces, sources.axis, self.values)
 
     def copy(self) -> None:
         self._gather()

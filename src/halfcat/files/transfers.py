@@ -8,7 +8,6 @@ from operator import sub
 from typing import NamedTuple
 
 from halfcat.core.shapes import Shape
-from halfcat.files.elements import conversion
 from halfcat.files.job import Step
 from halfcat.files.placement import Box, Strip
 from halfcat.files.stored import Stored
@@ -103,8 +102,9 @@ class Transfer:
         self.stop = tuple(map(max, self.start, map(min, self.sources.stop, self.targets.stop)))
         shape, self.element = tuple(map(sub, self.stop, self.start)), self.targets.arrays[0].element
         self.nbytes = math.prod(shape) * self.element.storage.itemsize
-        elements = {array.element for array in self.sources.arrays}
-        self.converts, self.rounds, self.widest = conversion(elements, self.element)
+        self.widest = max(
+            array.element.storage.itemsize for array in (*self.sources.arrays, self.targets.arrays[0])
+        )
         self.transposes = any(array.fortran for array in self.sources.arrays)
         sides = self.sources, self.targets
         files = max(len(side.arrays) if math.prod(shape[: side.axis]) > 1 else 1 for side in sides)
