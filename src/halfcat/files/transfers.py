@@ -12,8 +12,9 @@ from halfcat.files.job import Step
 from halfcat.files.placement import Box, Strip
 from halfcat.files.stored import Stored
 
-#: A tile of this size is still in the CPU's cache when it is written. Smaller ones cost more calls.
-TILE_BYTES = 1 << 20
+#: A tile of this size is still in the last-level cache when it is written. With smaller ones, the threads
+#: queue for the GIL after each call.
+TILE_BYTES = 4 << 20
 #: A tile that draws on many files grows to take this much of each, up to the limit below.
 SHARE_BYTES = 256 << 10
 LARGEST_TILE_BYTES = 16 << 20
