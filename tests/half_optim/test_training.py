@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 from contextlib import nullcontext
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 from support import fenced
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 
 import halfcat as hc
 
@@ -85,6 +87,52 @@ def test_asking_for_a_gradient_leaves_the_accumulated_one():
     before = table.weight.grad
     torch.autograd.grad(loss_of(table, 1), table.weight)
     assert table.weight.grad is before and optimizer
+
+
+def test_a_table_may_be_cast_unfrozen_and_grown_after_the_optimizer_is_made():
+    table = new_table(torch.float32).requires_grad_(False)
+    optimizer = hc.optim.SGD(table.parameters())
+    table.half().requires_grad_()
+    for rows in (30, 60):
+        optimizer.zero_grad()
+        table.weight.data = new_table(rows=rows).weight.data
+        for _ in range(3):
+            table(torch.tensor([rows - 1])).sum().backward()
+        assert hc.sparse.to_dense(table.weight.grad)[-1, 0] == 3
+
+
+def test_a_table_is_freed_with_its_optimizer():
+    table = new_table()
+    optimizer, weight = hc.optim.Adagrad(table.parameters()), weakref.ref(table.weight)
+    for step in range(2):
+        loss_of(table, step).backward()
+    del table, optimizer
+    assert weight() is None
+
+
+def test_a_lazy_module_may_be_initialized_later():
+    layer = nn.LazyLinear(1, dtype=F16)
+    optimizer = hc.optim.SGD(layer.parameters(), lr=1)
+    layer(torch.ones(2, dtype=F16)).backward()
+    optimizer.step()
+    assert (layer.weight < 0).all()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_step_may_be_taken_in_inference_mode(name, device):
+    options, dtype = OPTIMIZERS[name]
+
+    def run(inference):
+        torch.manual_seed(0)
+        table = new_table(dtype).to(device)
+        optimizer = getattr(hc.optim, name)(table.parameters(), **options)
+        loss_of(table, 0).backward()
+        with torch.inference_mode(inference):
+            optimizer.step()
+        train(table, optimizer, range(1, 3))
+        return snapshot(optimizer)[:2]
+
+    assert_equal(run(True), run(False))
 
 
 @pytest.mark.parametrize("dtype", [F16, torch.float32])
@@ -185,9 +233,32 @@ def test_bad_arguments_are_named():
     with pytest.raises(ValueError, match="differentiable"):
         hc.optim.SGD(table.parameters(), differentiable=True)
     with pytest.raises(ValueError, match="complex64"):
-        hc.optim.SGD([torch.zeros(2, dtype=torch.complex64)])
+        hc.optim.SGD([torch.zeros(2, dtype=torch.complex64, requires_grad=True)])
     with pytest.raises(RuntimeError, match="weight_decay"):
         train(table, hc.optim.Adagrad(table.parameters(), weight_decay=0.1), range(1))
+
+
+@pytest.mark.parametrize(
+    "odd", [torch.ones(2, dtype=torch.int8), torch.ones(2) * 1j, TwoTensor(torch.ones(2), torch.ones(2))]
+)
+def test_a_parameter_that_cannot_be_updated_is_refused_only_once_it_has_a_gradient(odd):
+    table = new_table()
+    optimizer = hc.optim.Adagrad([table.weight, odd])
+    train(table, optimizer, range(1))
+    before, odd.grad = table.weight.clone(), odd.clone()
+    with pytest.raises(ValueError, match=f"is a {type(odd).__name__} of dtype {odd.dtype}"):
+        optimizer.step()
+    assert_equal(table.weight, before)
+
+
+def test_state_that_no_longer_fits_its_table_changes_nothing():
+    first, grown = new_table(), new_table()
+    optimizer = hc.optim.Adagrad([first.weight, grown.weight])
+    grown.weight.data = new_table(rows=40).weight.data
+    (first(torch.tensor(0)) + grown(torch.tensor(39))).sum().backward()
+    with pytest.raises(hc.ShapeError, match=r"sum has shape \(30, 20\), but .* needs \(40, 20\)"):
+        optimizer.step()
+    assert_equal(first.weight, new_table().weight)
 
 
 def test_autograd_sees_that_the_weight_was_written(steps_on_kernels):

@@ -1,7 +1,7 @@
 """What the optimizers share: the step, float32 state that survives loading, and loss scaling."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ from halfcat.errors import ShapeError
 from halfcat.kernels.optim.rules import RULES, Coefficients
 from halfcat.kernels.optim.state import Update
 from halfcat.ops.copy import empty
-from halfcat.optim.gradients import accumulate_sparse, merge_sparse, rows_and_values
+from halfcat.optim.gradients import SparseAccumulation, merge_sparse, rows_and_values
 from halfcat.optim.updates import carry_out, select_kernel, state_dtype
 
 Tensor = torch.Tensor
@@ -47,6 +47,19 @@ def _is_rowwise(param: Tensor, group: Group) -> bool:
     return bool(group.get("rowwise")) and param.ndim > 1
 
 
+def can_update(param: Tensor) -> bool:
+    """A DTensor's slices are copies, so writing to them would not change it."""
+    is_plain = type(param).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return is_plain and param.is_floating_point() and param.layout == torch.strided
+
+
+def _refusal(param: Tensor, name: str) -> ValueError:
+    return ValueError(
+        f"{name} is a {type(param).__name__} of dtype {param.dtype} and layout {param.layout}, "
+        "but a dense tensor of real floats, with memory of its own, is needed"
+    )
+
+
 class Optimizer(torch.optim.Optimizer, ABC):
     #: torch's keys for the first and the second moment.
     _moment_keys: ClassVar[tuple[str, str]]
@@ -55,7 +68,7 @@ class Optimizer(torch.optim.Optimizer, ABC):
         """``checked`` is torch's optimizer, with no parameters, which has checked its arguments."""
         if checked.defaults.get("differentiable"):
             raise ValueError("differentiable=True is not supported: hc.optim records no gradients of a step")
-        self._accumulators: list[Any] = []
+        self._accumulation = SparseAccumulation()
         super().__init__(params, {**checked.defaults, **options, "seed": None})
 
     @abstractmethod
@@ -70,31 +83,48 @@ class Optimizer(torch.optim.Optimizer, ABC):
     def _finish(self, updates: list[Update], states: list[State], moving: Sequence[Tensor | None]) -> None:
         """Note that the updates have been written. ``moving`` is what ``carry_out`` returned."""
 
+    def _shape(self, param: Tensor, group: Group, key: str) -> torch.Size:
+        return param.shape[:1] if key == self._moment_keys[1] and _is_rowwise(param, group) else param.shape
+
+    def _check_shape(self, param: Tensor, group: Group, key: str, moment: Tensor) -> None:
+        if moment.shape != (needed := self._shape(param, group, key)):
+            raise ShapeError(
+                f"the state's {key} has shape {tuple(moment.shape)}, but a parameter of shape "
+                f"{tuple(param.shape)} needs {tuple(needed)}"
+            )
+
     def _new_moment(self, param: Tensor, group: Group, key: str) -> Tensor:
         """Uninitialised. halfcat's memory is on huge pages, where scattered rows are reached sooner."""
-        rowwise = key == self._moment_keys[1] and _is_rowwise(param, group)
-        shape, dtype = param.shape[:1] if rowwise else param.shape, state_dtype(param)
-        return empty(TORCH, shape, dtype) if param.is_cpu else param.new_empty(shape, dtype=dtype)
+        shape, dtype = self._shape(param, group, key), state_dtype(param)
+        with torch.inference_mode(False):  # later steps may be outside the mode, and read its version
+            return empty(TORCH, shape, dtype) if param.is_cpu else param.new_empty(shape, dtype=dtype)
 
     def _moment(self, param: Tensor, group: Group, state: State, key: str) -> Tensor:
         if (moment := state.get(key)) is None:
             start = group.get("initial_accumulator_value", 0)
             moment = state[key] = self._new_moment(param, group, key).fill_(start)
+        elif moment.shape != param.shape:
+            self._check_shape(param, group, key, moment)
         return moment
+
+    def _params(self) -> Iterator[Tensor]:
+        return (param for group in self.param_groups for param in group["params"])
 
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         for i, param in enumerate(param_group["params"]):
-            if not param.is_floating_point() or param.layout != torch.strided:
+            if param.requires_grad and not can_update(param):
                 self.param_groups.pop()
-                raise ValueError(
-                    f"parameter {i} has dtype {param.dtype} and layout {param.layout}, "
-                    "but a dense tensor of real floats is needed"
-                )
+                raise _refusal(param, f"parameter {i}")
         rounds = param_group["stochastic_rounding"] and any(p.dtype in HALVES for p in param_group["params"])
         if rounds and param_group["seed"] is None:
             param_group["seed"] = _new_seed()
-        self._accumulators += accumulate_sparse(param_group["params"])
+        self._accumulation.include(param_group["params"])
+
+    @torch.compiler.disable
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
+        self._accumulation.include(self._params())  # some may have been cast or unfrozen since
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -102,11 +132,13 @@ class Optimizer(torch.optim.Optimizer, ABC):
 
         It reads this just before it coalesces the sparse float16 gradients, which torch would sum in float16.
         """
-        halves = [p for group in self.param_groups for p in group["params"] if p.dtype == torch.float16]
+        halves = [param for param in self._params() if param.dtype == torch.float16]
         merge_sparse(halves)
         return bool(halves)
 
     def _plan(self, param: Tensor, grad: Tensor, group: Group, state: State, scale: float) -> Update:
+        if not can_update(param):
+            raise _refusal(param, "a parameter with a gradient")
         rule, coefficients = self._rule(group, state, -scale if group["maximize"] else scale)
         decays, rowwise = coefficients.weight_decay != 0, _is_rowwise(param, group)
         rows, values = rows_and_values(grad, rowwise)
@@ -170,7 +202,8 @@ class Optimizer(torch.optim.Optimizer, ABC):
                     items = saved.state.items()
                     state["state"][param] = {key: self._loaded(param, group, key, x) for key, x in items}
         super().__setstate__(state)
-        self._accumulators = [x for group in self.param_groups for x in accumulate_sparse(group["params"])]
+        self._accumulation = SparseAccumulation()
+        self._accumulation.include(self._params())
 
     def _loaded(self, param: Tensor, group: Group, key: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
@@ -182,9 +215,5 @@ class Optimizer(torch.optim.Optimizer, ABC):
             value = value.to(moment.dtype).to_dense()
         if value.shape == param.shape != moment.shape:
             value = value.flatten(1).mean(1, dtype=moment.dtype)
-        if value.shape != moment.shape:
-            raise ShapeError(
-                f"the saved {key} has shape {tuple(value.shape)}, but a parameter of shape "
-                f"{tuple(param.shape)} needs {tuple(moment.shape)}"
-            )
+        self._check_shape(param, group, key, value)
         return moment.copy_(value)

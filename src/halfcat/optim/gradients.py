@@ -5,6 +5,8 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from halfcat import sparse
 from halfcat.sparse.entries import positions
@@ -43,11 +45,30 @@ def _add_to_grad(param: Tensor, grads: tuple[Any, ...]) -> tuple[Tensor] | None:
     return (total,)
 
 
-def accumulate_sparse(params: Iterable[Tensor]) -> list[Any]:
-    """Let float16 CPU tables accumulate sparse gradients, for as long as the returned nodes live."""
-    nodes = []
-    for param in params:
-        if param.dtype == torch.float16 and param.is_cpu and param.requires_grad and param.is_leaf:
-            nodes.append(torch.autograd.graph.get_gradient_edge(param).node)
-            nodes[-1].register_prehook(partial(_add_to_grad, param))
-    return nodes
+def _before_accumulation(param: Tensor, grad: Tensor | None) -> None:
+    """``autograd.grad`` runs a tensor's hooks too, so the sum is left to a hook of the node that accumulates.
+
+    That node must not outlive its graph, since it remembers the shape that the parameter had.
+    """
+    if grad is not None and grad.is_sparse and param.grad is not None:
+        node: Any = torch.autograd.graph.get_gradient_edge(param).node
+        if __name__ not in node.metadata:
+            node.metadata[__name__] = node.register_prehook(partial(_add_to_grad, param))
+
+
+class SparseAccumulation:
+    """Lets float16 CPU tables accumulate sparse gradients, for as long as it lives."""
+
+    def __init__(self) -> None:
+        self._hooks: dict[Tensor, RemovableHandle] = {}
+
+    def include(self, params: Iterable[Tensor]) -> None:
+        for param in params:
+            is_new = param.dtype == torch.float16 and param not in self._hooks
+            if is_new and param.is_cpu and param.requires_grad and param.is_leaf and not is_lazy(param):
+                hook = unserializable_hook(partial(_before_accumulation, param))
+                self._hooks[param] = param.register_hook(hook)
+
+    def __del__(self) -> None:
+        for hook in self._hooks.values():
+            hook.remove()

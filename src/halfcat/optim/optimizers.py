@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from halfcat.kernels.optim.rules import Coefficients
 from halfcat.kernels.optim.state import Update
-from halfcat.optim.base import Group, Optimizer, State
+from halfcat.optim.base import Group, Optimizer, State, can_update
 
 Tensor = torch.Tensor
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
@@ -134,7 +134,7 @@ class Adagrad(Optimizer):
     def add_param_group(self, param_group: Group) -> None:
         """As in torch, the state exists before the first step, so that processes can share it."""
         super().add_param_group(param_group)
-        for param in param_group["params"]:
+        for param in filter(can_update, param_group["params"]):
             self.state[param]["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
             self._moment(param, param_group, self.state[param], "sum")
 
