@@ -1,6 +1,7 @@
 """An unchanged DataLoader gives the same batches, in the same order, with halfcat on."""
 
 import collections
+import pickle
 
 import ml_dtypes
 import numpy as np
@@ -103,6 +104,20 @@ def test_a_function_that_the_program_registers_is_used(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setitem(default_collate_fn_map, torch.Tensor, own[torch.Tensor])
             assert next(iter(DataLoader(TensorDataset(X), 2))) == ["own"]
+
+
+def test_a_copy_of_torchs_table_of_functions_can_be_pickled():
+    with hc.enable():
+        table = pickle.loads(pickle.dumps(default_collate_fn_map))
+    batch = collate(list(zip(X, X.numpy(), strict=True)), collate_fn_map=table)
+    assert [torch.equal(field, X) for field in batch] == [True, True]
+
+
+@pytest.mark.parametrize(
+    "indices", [[-1, 3], Y[:3], Y.numpy()[:3], Y[:6].view(3, 2), [[0, 1], [2, 3]], Y[3], []]
+)
+def test_what_a_batch_sampler_may_give(indices):
+    check(TensorDataset(X, Y), batch_size=1, shuffle=False, batch_sampler=[indices])
 
 
 ODD = [

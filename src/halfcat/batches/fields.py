@@ -53,7 +53,7 @@ def _batch_shape(samples: Sequence[Any], style: Style) -> Shape:
     return (len(samples), *padded_shape(shapes, style.multiple))
 
 
-def _have_one_dtype(samples: Sequence[Any]) -> bool:
+def have_one_dtype(samples: Sequence[Any]) -> bool:
     try:
         return countOf(map(_dtype_of, samples), samples[0].dtype) == len(samples)
     except (AttributeError, TypeError):  # a list, or an array of the other backend
@@ -98,7 +98,7 @@ def _within_backend(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     if is_plain(first):
         if not style.dtype and style.fill is None and first.nbytes * len(samples) < SHARED_BYTES:
             return _join(samples, style)
-        if _have_one_dtype(samples):
+        if have_one_dtype(samples):
             return _into_new(samples, style, outbox)
     return _finished(_join(samples, style), style, outbox)
 
@@ -107,7 +107,7 @@ def _between_backends(samples: Sequence[Any], style: Style, outbox: Any) -> Any:
     first = samples[0]
     if not is_numeric(first.dtype):
         raise TypeError(f"samples of dtype {first.dtype} cannot be converted to {style.to}")
-    if not _have_one_dtype(samples):
+    if not have_one_dtype(samples):
         return _finished(_join([converted(sample, style.to) for sample in samples], style), style, outbox)
     if style.to == "torch" and not is_plain(first):
         samples = list(map(np.asarray, samples))

@@ -7,7 +7,7 @@ halfcat declines or fails at goes to torch's function, so an error is always tor
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial, wraps
-from operator import attrgetter, countOf
+from operator import countOf
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,6 @@ from halfcat.batches.results import is_plain, worker_outbox
 from halfcat.overrides.patches import replace
 
 _LEAVES = torch_collate.default_collate_fn_map
-_dtype_of = attrgetter("dtype")
 
 
 def route(ours: Callable[[], Any], theirs: Callable[[], Any], nbytes: int) -> Any:
@@ -49,26 +48,29 @@ def _is_ours(first: Any) -> bool:
 
 def _stacked(samples: Sequence[Any], leaves: dict[Any, Any] | None) -> Any:
     """Samples of one type and dtype as a tensor, or None."""
-    first, count = samples[0], len(samples)
+    first = samples[0]
     with suppress(Exception):
         if not (_is_ours(first) and _is_unchanged(leaves)):
             return None
-        if countOf(map(type, samples), type(first)) == countOf(map(_dtype_of, samples), first.dtype) == count:
+        if countOf(map(type, samples), type(first)) == len(samples) and fields.have_one_dtype(samples):
             return fields.arrays(list(samples), fields.Style(), worker_outbox())
     return None
 
 
+def _collate_leaf(original: Any, batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    nbytes = len(batch) * batch[0].nbytes if is_plain(batch[0]) else 0
+    theirs = partial(original, batch, collate_fn_map=collate_fn_map)
+    return route(partial(_stacked, batch, collate_fn_map), theirs, nbytes)
+
+
 def _leaf(original: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(original)  # so that `collate` does not take it for a function that the program has registered
-    def collate_leaf(batch: Sequence[Any], *, collate_fn_map: dict[Any, Any] | None = None) -> Any:
-        nbytes = len(batch) * batch[0].nbytes if is_plain(batch[0]) else 0
-        theirs = partial(original, batch, collate_fn_map=collate_fn_map)
-        return route(partial(_stacked, batch, collate_fn_map), theirs, nbytes)
-
-    return collate_leaf
+    """It can be pickled, since a collate function for spawned workers may hold a copy of torch's table."""
+    leaf = partial(_collate_leaf, original)
+    # With torch's module, `collate` does not take it for a function that the program has registered.
+    vars(leaf).update(__module__=torch_collate.__name__, __wrapped__=original)
+    return leaf
 
 
-@wraps(torch_collate.collate)
 def _refuse(batch: Sequence[Any], collate_fn_map: object) -> Any:
     """What torch does with a type that it has no function for."""
     return torch_collate.collate(batch)
@@ -125,7 +127,7 @@ def install(undo: ExitStack) -> None:
     @wraps(original)
     def fetch(self: Any, possibly_batched_index: Any) -> Any:
         indices = possibly_batched_index
-        batched = self.auto_collation and isinstance(indices, list | np.ndarray | torch.Tensor)
+        batched = self.auto_collation and (type(indices) is list or getattr(indices, "ndim", 0) == 1)
         if batched and (tensors := _tensors_of(self.dataset)) and _reads_whole_batches(self.collate_fn):
             nbytes = len(indices) * sum(x.nbytes // max(len(x), 1) for x in tensors)
             return route(
