@@ -11,11 +11,9 @@ import mmap
 import os
 import sys
 import weakref
-from functools import cache
-from typing import Any
+from contextlib import suppress
 
-import numpy as np
-
+from halfcat.runtime.mappings import FileMapping, call_libc
 from halfcat.runtime.state import HUGE_PAGE
 
 #: Puts shared memory on huge pages even where the system's default does not. Linux 6.1 and later.
@@ -44,12 +42,6 @@ HEADER_BYTES = ctypes.sizeof(Header)
 _NO_VIEWS = bytes(HEADER_BYTES - 1)
 
 
-@cache
-def _libc(name: str, arity: int) -> Any:
-    prototype = ctypes.CFUNCTYPE(ctypes.c_ssize_t, *[ctypes.c_ssize_t] * arity, use_errno=True)
-    return prototype((name, ctypes.pythonapi))
-
-
 def has_memfd() -> bool:
     return sys.platform == "linux" and hasattr(ctypes.pythonapi, "memfd_create")
 
@@ -57,18 +49,7 @@ def has_memfd() -> bool:
 def _memfd_create(name: str) -> int:
     """The C function, since conda's builds of Python lack ``os.memfd_create``."""
     text = ctypes.create_string_buffer(name.encode())
-    descriptor = ctypes.c_int(_libc("memfd_create", 2)(ctypes.addressof(text), MFD_CLOEXEC)).value
-    if descriptor == -1:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    return descriptor
-
-
-def _map(*arguments: int) -> int:
-    """The C function, since Python's ``mmap`` takes no address and holds a descriptor open."""
-    address = _libc("mmap", 6)(*arguments, 0)
-    if address == -1:
-        raise OSError(ctypes.get_errno(), f"a batch cannot be mapped: {os.strerror(ctypes.get_errno())}")
-    return address
+    return call_libc("memfd_create", ctypes.addressof(text), MFD_CLOEXEC)
 
 
 def size_for(nbytes: int) -> int:
@@ -78,18 +59,12 @@ def size_for(nbytes: int) -> int:
     return -(-needed // step) * step
 
 
-class SharedBlock:
+class SharedBlock(FileMapping):
     """One process's mapping of a block. It lasts as long as this object."""
 
     def __init__(self, descriptor: int, ticket: Ticket) -> None:
-        self.ticket, self.size = ticket, os.fstat(descriptor).st_size
-        unmap = _libc("munmap", 2)
-        # Huge pages need an aligned address: find room for one, and give it as a hint.
-        room = _map(0, self.size + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        unmap(room, self.size + HUGE_PAGE)
-        hint = room + -room % HUGE_PAGE if self.size >= HUGE_PAGE else 0
-        self.address = _map(hint, self.size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor)
-        weakref.finalize(self, unmap, self.address, self.size).atexit = False
+        super().__init__(descriptor, for_huge_pages=True)
+        self.ticket = ticket
         self.header = Header.from_address(self.address)
 
     def is_free(self) -> bool:
@@ -123,7 +98,8 @@ class SharedBlock:
             if huge and size >= HUGE_PAGE:
                 for start in range(0, size, HUGE_PAGE):  # the kernel collapses only a range that has a page
                     os.posix_fallocate(descriptor, start, 1)
-                _libc("madvise", 3)(block.address, size, MADV_COLLAPSE)
+                with suppress(OSError):
+                    call_libc("madvise", block.address, size, MADV_COLLAPSE)
             os.posix_fallocate(descriptor, 0, size)
         except BaseException:
             os.close(descriptor)
@@ -139,19 +115,3 @@ class SharedBlock:
             raise FileNotFoundError(f"the worker that made this batch, process {process}, has ended")
         with open(path, "r+b", buffering=0) as file:
             return cls(file.fileno(), ticket)
-
-
-class Region:
-    """Memory that arrays and tensors refer to. It dies with the last view of it, of whatever kind."""
-
-    def __init__(self, owner: Any, address: int, nbytes: int) -> None:
-        self.owner, self.address, self.nbytes = owner, address, nbytes
-        self.__array_interface__ = {
-            "data": (address, False),
-            "shape": (nbytes,),
-            "typestr": "|u1",
-            "version": 3,
-        }
-
-    def as_bytes(self) -> np.ndarray:
-        return np.asarray(self)

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from halfcat.batches.block import HEADER_BYTES, HELD, RETURNED, Region, SharedBlock, Ticket
+from halfcat.batches.block import HEADER_BYTES, HELD, RETURNED, SharedBlock, Ticket
 from halfcat.core.shapes import Shape
 from halfcat.joins import cat
+from halfcat.runtime.mappings import Region
 
 #: A program that keeps more blocks than this gets copies. Trades a copy against running out of mappings.
 MOST_HELD = 1024

@@ -21,9 +21,10 @@ import torch
 from torch.multiprocessing.reductions import reduce_storage, reduce_tensor
 
 from halfcat.batches import inbox
-from halfcat.batches.block import HEADER_BYTES, LOANS, SENT, Region, SharedBlock, has_memfd
+from halfcat.batches.block import HEADER_BYTES, LOANS, SENT, SharedBlock, has_memfd
 from halfcat.batches.recycling import BlockPool
 from halfcat.batches.results import SHARED_BYTES, is_plain, name_of
+from halfcat.runtime.mappings import Region
 
 #: Storages up to this size go through the pipe, which for them costs less than new shared memory.
 INLINE_BYTES = 128 * 1024

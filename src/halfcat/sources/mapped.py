@@ -1,12 +1,9 @@
 """Memory-mapped files, and pickles of mapped arrays that name the file instead of holding its contents."""
 
 import ctypes
-import mmap
 import os
-import weakref
 from bisect import bisect_right
 from collections.abc import Sequence
-from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,48 +11,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from halfcat.backends import is_tensor
+from halfcat.pickling import CallOnLoad
+from halfcat.runtime.mappings import FileMapping, Region
 
 _MAPS = Path("/proc/self/maps")
 _TORCH_SHARED_MEMORY = "/dev/shm/torch_"
 
 
-@cache
-def _libc() -> Any:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_ssize_t
-    libc.mmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t, *(ctypes.c_int,) * 3, ctypes.c_int64)
-    libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
-    return libc
-
-
-class _Mapping:
-    """Unlike ``mmap.mmap`` it keeps no descriptor, so more shards can be mapped than files can be open."""
-
-    def __init__(self, path: str | os.PathLike[str], writable: bool) -> None:
-        with open(path, "r+b" if writable else "rb", buffering=0) as file:
-            size = os.fstat(file.fileno()).st_size
-            protection = mmap.PROT_READ | mmap.PROT_WRITE * writable
-            address = _libc().mmap(None, size or 1, protection, mmap.MAP_SHARED, file.fileno(), 0)
-        if address == -1:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), os.fspath(path))
-        weakref.finalize(self, _libc().munmap, address, size or 1).atexit = False
-        data = (address, not writable)
-        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": data}
-
-
 def map_file(path: str | os.PathLike[str], writable: bool = False) -> np.ndarray:
-    """The bytes of a file as a uint8 array. The file stays mapped while any view of the array lives."""
-    return np.asarray(_Mapping(path, writable))
-
-
-class _Call:
-    """Unpickles as ``function(*arguments)``."""
-
-    def __init__(self, function: Any, *arguments: Any) -> None:
-        self.call = function, arguments
-
-    def __reduce__(self) -> Any:
-        return self.call
+    """The bytes of a file as a uint8 array. It stays mapped, but not open, while any view lives."""
+    with open(path, "r+b" if writable else "rb", buffering=0) as file:
+        try:
+            mapping = FileMapping(file.fileno(), writable=writable)
+        except OSError as error:
+            error.filename = os.fspath(path)
+            raise
+    return Region(mapping, mapping.address, mapping.size, writable=writable).as_bytes()
 
 
 def _reopen(path: str, writable: bool, inode: int, size: int) -> np.ndarray:
@@ -82,7 +53,7 @@ def address_and_strides(array: Any) -> tuple[int, tuple[int, ...]]:
     return array.__array_interface__["data"][0], array.strides
 
 
-class _Region(NamedTuple):
+class _MappedRange(NamedTuple):
     start: int
     stop: int
     origin: int  # the address that the file's first byte has, or would have
@@ -97,17 +68,17 @@ class MappedFiles:
     """
 
     def __init__(self) -> None:
-        self._regions: list[_Region] = []
-        self._files: dict[tuple[str, bool], _Call] = {}
+        self._regions: list[_MappedRange] = []
+        self._files: dict[tuple[str, bool], CallOnLoad] = {}
         for line in os.fsdecode(_MAPS.read_bytes()).split("\n") if _MAPS.exists() else ():
             if "/" not in line or line.endswith(" (deleted)"):
                 continue
             span, mode, offset, _, _, path = line.split(maxsplit=5)
             start, stop = (int(end, 16) for end in span.split("-"))
             if (mode[1], mode[3]) != ("w", "p") and not path.startswith(_TORCH_SHARED_MEMORY):
-                self._regions.append(_Region(start, stop, start - int(offset, 16), path, mode[1] == "w"))
+                self._regions.append(_MappedRange(start, stop, start - int(offset, 16), path, mode[1] == "w"))
 
-    def region_of(self, array: Any) -> _Region | None:
+    def region_of(self, array: Any) -> _MappedRange | None:
         """The mapping that holds the first element of ``array``."""
         address = address_and_strides(array)[0]
         i = bisect_right(self._regions, address, key=lambda region: region.start) - 1
@@ -121,9 +92,9 @@ class MappedFiles:
         key = region.path, region.writable
         if key not in self._files:
             status = os.stat(region.path)
-            self._files[key] = _Call(_reopen, *key, status.st_ino, status.st_size)
+            self._files[key] = CallOnLoad(_reopen, *key, status.st_ino, status.st_size)
         address, strides = address_and_strides(array)
-        return _Call(
+        return CallOnLoad(
             _view, self._files[key], address - region.origin, tuple(array.shape), strides, array.dtype
         )
 
