@@ -230,6 +230,17 @@ def test_a_key_that_the_index_leaves_out_is_kept(index):
     assert_weights(load_file("out.safetensors"))
 
 
+@pytest.mark.parametrize("output", ["out", "out.safetensors"])
+def test_a_shard_that_the_index_leaves_out_is_reported(index, output):
+    for name in ("model-00003-of-00003.safetensors", "model.fp16-00001-of-00002.safetensors"):
+        save_file({"extra": WEIGHTS["norm"]}, f"m/{name}")
+    with pytest.warns(
+        UserWarning, match=r"shards, which are not read: 'm/model-00003-of-00003.safetensors'$"
+    ):
+        hc.files.convert("m", output)
+    assert hc.files.open(output).keys() == WEIGHTS.keys()
+
+
 @pytest.mark.filterwarnings("ignore:.*does not list")
 def test_a_damaged_index_gives_the_whole_model_or_a_clear_error(index, damaged_json):
     for content in damaged_json(np.random.default_rng(0), index, 300):

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
@@ -103,8 +103,16 @@ def resolve(name: str) -> Model:
     return _indexed(names[0]) if _INDEX.search(names[0]) else Model(names, folder)
 
 
+def _siblings(names: Iterable[str]) -> list[str]:
+    """The other files whose names differ only in their numbers from one of these in the same folder."""
+    paths = set(map(Path, names))
+    series = {(path.parent, series_of(path.name)) for path in paths}
+    others = {path for folder in {path.parent for path in paths} for path in folder.glob("*")} - paths
+    return sorted(str(path) for path in others if (path.parent, series_of(path.name)) in series)
+
+
 def check_index(index: Index, contents: Mapping[str, Contents]) -> Sequence[str]:
-    """Refuse a key that is not where the index says, and return a warning about any that it leaves out."""
+    """Refuse a key that is not where the index says, and warn of the keys and shards that it omits."""
     for key, name in index.weight_map.items():
         if key not in contents[name].arrays:
             raise ValueError(f"{key!r} is not in {name}, where {index.name} says that it is")
@@ -115,4 +123,9 @@ def check_index(index: Index, contents: Mapping[str, Contents]) -> Sequence[str]
                 unlisted.append(key)
             elif (expected := index.weight_map[key]) != name:
                 raise ValueError(f"{key!r} is in {name}, but {index.name} says that it is in {expected}")
-    return [f"{index.name} does not list these keys, which are kept: {listed(unlisted)}"] if unlisted else []
+    omitted = {"keys, which are kept": unlisted, "shards, which are not read": _siblings(contents)}
+    return [
+        f"{index.name} does not list these {what}: {listed(names)}"
+        for what, names in omitted.items()
+        if names
+    ]
