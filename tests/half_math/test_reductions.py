@@ -191,6 +191,8 @@ def test_errors_name_their_cause(backend):
         hc.math.amax(x[:, :0], 1)
     with pytest.raises(hc.ShapeError, match=r"\(3,\) and \(2,\)"):
         hc.math.dot(x[0], x[:, 0])
+    with pytest.raises(TypeError, match="dim must be an axis, several or None, not False"):
+        hc.math.var(x, False)
     with pytest.raises(TypeError, match="dim or axis"):
         hc.math.sum(x, 0, axis=1)
     with pytest.raises(TypeError, match="out has dtype"):

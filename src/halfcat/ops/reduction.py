@@ -34,6 +34,8 @@ def unreduced(grad: Any, shape: Shape, dim: Shape | None) -> Any:
 
 def reduced_axes(backend: Backend, dim: Any, rank: int) -> Shape | None:
     """The axes that a caller's ``dim`` names, or None for all. In torch, naming none means all."""
+    if isinstance(dim, bool):  # in torch, `var(x, False)` gives `unbiased`
+        raise TypeError(f"dim must be an axis, several or None, not {dim}")
     axes = None if dim is None else checked_axes(dim, max(rank, 1))
     return None if rank == 0 or (axes == () and backend.name == "torch") else axes
 
