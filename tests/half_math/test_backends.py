@@ -178,6 +178,16 @@ def test_transforms_see_the_call():
         assert_same(function(x), expected)
 
 
+def test_numbers_may_be_symbols_under_dynamic_shapes():
+    def function(x, dim, factor):
+        return hc.math.std(hc.math.mul(x, factor)), hc.math.var(x, dim), hc.math.div(x, x.shape[0])
+
+    x = Torch.array(X)
+    compiled = torch.compile(function, backend="eager", fullgraph=True, dynamic=True)
+    for got, expected in zip(compiled(x, 1, 3), function(x, 1, 3), strict=True):
+        assert_same(got, expected)
+
+
 @pytest.mark.parametrize("name", CALLS)
 def test_gradients_match_torch_and_leave_the_values_alone(name, half, math_kernels):
     results = []

@@ -35,6 +35,11 @@ def _check_broadcast(arrays: list[tuple[str, Any]]) -> None:
                     )
 
 
+def _is_array(operand: Any) -> bool:
+    """torch.compile cannot look for an attribute of a number that it holds as a symbol."""
+    return operand is not None and not is_number(operand)
+
+
 def _size(x: Any) -> int:
     return math.prod(x.shape)
 
@@ -81,7 +86,7 @@ class Elementwise(MathOperation):
 
     def normalize(self, backend: Backend, out: Any, args: Arguments) -> Arguments:
         operands = [self._operand(backend, name, x) for name, x in zip(self.parameters, args, strict=True)]
-        arrays = [(name, x) for name, x in zip(self.parameters, operands, strict=True) if hasattr(x, "ndim")]
+        arrays = [(name, x) for name, x in zip(self.parameters, operands, strict=True) if _is_array(x)]
         if not arrays:
             raise TypeError(f"{self.name} needs an array or a tensor, but was given only numbers")
         _check_broadcast(arrays)
@@ -89,7 +94,7 @@ class Elementwise(MathOperation):
 
     def in_library(self, backend: Backend, args: Arguments) -> Any:
         if backend.name == "torch" and is_number(args[0]):  # which most of torch's functions refuse
-            like = next(x for x in args if hasattr(x, "ndim"))
+            like = next(x for x in args if _is_array(x))
             dtype = like.dtype if like.is_floating_point() and type(args[0]) is not complex else None
             args = (backend.library.tensor(args[0], dtype=dtype, device=like.device), *args[1:])
         return super().in_library(backend, args)
@@ -102,7 +107,7 @@ class Elementwise(MathOperation):
         def part(operands: Any) -> Any:
             return backend.narrow(self.wide(backend, tuple([backend.widen(x) for x in operands])), dtype)
 
-        arrays, library = [x for x in args if hasattr(x, "ndim")], backend.library
+        arrays, library = [x for x in args if _is_array(x)], backend.library
         if not all(backend.is_eager(x) for x in arrays) or math.prod(map(_size, arrays)) < CPU_SLICE:
             return part(args)
         shape = library.broadcast_shapes(*[x.shape for x in arrays])
@@ -131,7 +136,7 @@ class Elementwise(MathOperation):
         half = backend.half_result(args)
         if half is not None or not self.flags & EXACT_NUMBERS:
             return half
-        dtypes = [x.dtype for x in args if hasattr(x, "ndim")]
+        dtypes = [x.dtype for x in args if _is_array(x)]
         single = [dtype for dtype in dtypes if dtype == backend.library.float32]
         return single[0] if single and any(backend.is_half(dtype) for dtype in dtypes) else None
 

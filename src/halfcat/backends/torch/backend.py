@@ -97,7 +97,7 @@ class TorchBackend(Backend):
         return True
 
     def needs_gradient(self, values: Arrays) -> bool:
-        return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)
+        return torch.is_grad_enabled() and any(torch.is_tensor(x) and x.requires_grad for x in values)
 
     def tries_device(self) -> bool:
         return not _settings.delegate or bool(DEFAULT_JOINS or DEFAULT_CUTS)
