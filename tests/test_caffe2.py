@@ -120,6 +120,11 @@ def test_operators_and_inference_raise_alike(name, args, keywords, error, messag
             getattr(caffe2, function)(*args, **keywords)
 
 
+def test_an_extent_past_int32_is_refused_before_anything_is_allocated():
+    with pytest.raises(hc.ShapeError, match="int32"):
+        caffe2.concat([np.broadcast_to(X[0, 0], (2**20, 2**31))])
+
+
 def test_costs(backend):
     x, sizes = backend.array(np.ones((2, 3)), "int32"), backend.array([1, 1, 1], "int32")
     assert caffe2.split_cost(x, split=sizes) == Cost(0, 36, 24, 0)

@@ -122,9 +122,10 @@ def _plan_concat(inputs: Sequence[Any], dim: int, add_axis: bool) -> tuple[Shape
 
 
 def _extents(inputs: Sequence[Any], dim: int) -> list[int]:
+    """Or [0], if an input has no such dim."""
     try:
         return [tensor.shape[dim] for tensor in inputs]
-    except IndexError:
+    except (AttributeError, IndexError):
         return [0]
 
 
@@ -195,13 +196,12 @@ def concat(
     """
     dim = _dim(axis, order, add_axis)
     inputs, backend = inputs_of(inputs)
-    mode, extents = STACK if add_axis else CAT, [0]
-    output = attempt(Join(mode | ALIKE), backend, None, (inputs, dim, None))
-    if output is not None and output.shape[dim] <= _MAX_INFO:
-        extents = [1] * len(inputs) if add_axis else _extents(inputs, dim)
-    if 0 in extents:  # cat passes over an input of shape (0,), but Concat does not
-        _, extents = _plan_concat(inputs, dim, add_axis)
+    mode, extents = (STACK, [1] * len(inputs)) if add_axis else (CAT, _extents(inputs, dim))
+    # cat passes over an input of shape (0,), but Concat does not.
+    is_like_cat = min(extents, default=0) > 0 and max(extents) <= _MAX_INFO
+    output = attempt(Join(mode | ALIKE), backend, None, (inputs, dim, None)) if is_like_cat else None
     if output is None:
+        _, extents = _plan_concat(inputs, dim, add_axis)
         output = call(JOINS[mode], backend, None, (inputs, dim, None))
     return output, backend.as_array(extents, backend.int32)
 
