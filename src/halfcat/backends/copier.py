@@ -10,7 +10,7 @@ from halfcat.backends.dtypes import DtypeTable
 from halfcat.backends.natives import Natives
 from halfcat.core import padding
 from halfcat.core.build import as_layout, collector, common_size, kind_of, new_axes, new_view, overlaps
-from halfcat.core.modes import ALIKE, BLANK, CUT, DETACHED, DRY, EAGER, FRESH, LEFT, ROW_MAJOR, STACK
+from halfcat.core.modes import ALIKE, APPEND, BLANK, CUT, DETACHED, DRY, EAGER, FRESH, LEFT, ROW_MAJOR, STACK
 from halfcat.core.status import (
     FAILED,
     NO_MEMORY,
@@ -42,10 +42,10 @@ BRIEF_BYTES = 128 * 1024
 
 
 class Request(Structure):
-    """The arguments of one copy. Each but the first two is a Python object, or 0."""
+    """The arguments of one copy. Each but the first three is a Python object, or 0."""
 
     _fields_ = (
-        *words("mode", "dim"),
+        *words("mode", "dim", "start"),  # `start` is read only with APPEND
         *words("whole"),  # a join's `out`, or the input of a cut
         *words("dtype"),  # of a join's result
         *words("fill"),  # of a padding, as a 0-d array of the result's dtype
@@ -124,7 +124,7 @@ def table_copier(natives: Natives, engine: Engine, *, padded: bool = False) -> t
         return unbox(code) if code else 0
 
     @compiled
-    def adopt(table: Table, given: int, mode: int) -> int:
+    def adopt(table: Table, given: int, mode: int, start: int) -> int:
         """Make an existing array the whole."""
         view, whole = new_view(), table.whole.dims
         status = describe(given, view, (mode ^ CUT) & (CUT | DETACHED))
@@ -132,9 +132,12 @@ def table_copier(natives: Natives, engine: Engine, *, padded: bool = False) -> t
             return status if mode & CUT and status else UNSUPPORTED_OUT
         for d in range(view.rank):
             repeats = view.sizes[d] > 1 and view.strides[d] == 0
-            if view.sizes[d] != whole[d].size or (repeats and not mode & CUT):
+            fits, step = view.sizes[d] == whole[d].size, view.strides[d] * view.unit
+            if mode & APPEND and d == table.axis:
+                fits, view.address = 0 <= start <= view.sizes[d] - whole[d].size, view.address + start * step
+            if not fits or (repeats and not mode & CUT):
                 return UNSUPPORTED_OUT
-            whole[d].stride = view.strides[d] * view.unit * (view.sizes[d] != 1)
+            whole[d].stride = step * (whole[d].size != 1)
         table.address, table.whole.dtype_code = view.address, view.dtype_code
         return OVERLAP if not mode & FRESH and overlaps(table) else OK
 
@@ -169,7 +172,7 @@ def table_copier(natives: Natives, engine: Engine, *, padded: bool = False) -> t
         dtype_code = wanted if wanted else table.dtype_code
         dtype_code = dtype_code if dtype_code else dtypes.promoted[table.kinds]
         if given:
-            status = adopt(table, given, mode)
+            status = adopt(table, given, mode, request.start)
             if status != OK:
                 return status
             if request.dtype or (padded and wanted != table.whole.dtype_code):

@@ -9,7 +9,7 @@ from typing import Any
 from halfcat.backends.copier import CPU_ENGINE, Engine, Request, new_request, new_table, table_copier
 from halfcat.backends.natives import Natives, natives_of
 from halfcat.core.build import new_axes, new_view
-from halfcat.core.modes import ALIKE, CUT, DETACHED, FRESH, PAD, STACK
+from halfcat.core.modes import ALIKE, APPEND, CUT, DETACHED, FRESH, PAD, STACK
 from halfcat.core.status import (
     FAILED,
     NO_MEMORY,
@@ -114,11 +114,12 @@ def copy_builtins(natives: Natives, engine: Engine = CPU_ENGINE) -> list[Any]:
 
     @compiled
     def join(module: int, arguments: int, count: int) -> int:
-        """The arguments are ``(arrays, dim, dtype)``."""
+        """The arguments are ``(arrays, dim, dtype)``, and with APPEND the index to start at."""
         call, request = words_at(arguments), new_request()
         args = as_tuple(call[2]).items
         start_request(request, call[0], call[1])
         request.dtype = args[2] if args[2] != none() else 0
+        request.start = unbox(args[3]) if request.mode & APPEND else 0
         status = read_dim(request, args[1])
         status = status if status else blocked()
         status = status if status else copy(new_table(), args[0], request)

@@ -3,7 +3,7 @@
 CAT = 0
 STACK = 1  # the pieces lack the table's axis
 CUT = 2  # copy from the whole into the pieces; to ``describe``, the array is going to be written
-FRESH = 4  # the pieces of this cut are new, so they overlap nothing and have no version to bump
+FRESH = 4  # nobody has seen the memory that is written, so it overlaps nothing and has no version to bump
 DETACHED = 8  # the caller records the gradients
 DRY = 16  # plan, copy nothing, and describe the plan
 BLANK = 32  # allocate the result and copy nothing
@@ -13,3 +13,4 @@ FLAT = 256  # take each input as a vector, if it is row-major
 PAD = 512  # with STACK: the pieces may differ in size
 EAGER = 1024  # load the best kernel however small the call is
 ROW_MAJOR = 2048  # the result is row-major, whatever the inputs' order
+APPEND = 4096  # a cat fills its `out` from a given index on the axis, and need not reach the end
