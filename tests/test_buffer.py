@@ -115,6 +115,15 @@ def test_a_first_append_compiles_whole():
     assert torch.compile(buffer.append, backend="eager", fullgraph=True)(torch.ones(2)).tolist() == [1, 1]
 
 
+def test_appends_of_any_extent_reach_the_kernels(backend, monkeypatch):
+    rng, buffer = np.random.default_rng(1), hc.Buffer(1)
+    inputs = [dense(rng, backend, (3, extent, 2)) for extent in rng.integers(1, 9, 30).tolist()]
+    with hc.options(delegate=False):
+        buffer.append(inputs[0])
+        monkeypatch.setattr(buffer, "_written", lambda x: pytest.fail("Python checked the input"))
+        assert_holds([buffer.append(x) for x in inputs[1:]][-1], backend.cat(inputs, 1))
+
+
 def test_large_appends(backend):
     rng, buffer = np.random.default_rng(0), hc.Buffer(axis=1)
     inputs = [dense(rng, backend, (64, 40, 128)) for _ in range(5)]

@@ -10,16 +10,21 @@ from typing import Any
 
 import numpy as np
 
-from halfcat.backends import backend_of, is_tensor
-from halfcat.backends.base import is_traced
+from halfcat.backends import BY_TYPE, backend_of, is_tensor
+from halfcat.backends.base import Backend, is_traced
+from halfcat.backends.numpy.backend import NUMPY
+from halfcat.core.modes import ALIKE, APPEND, CAT, FRESH
 from halfcat.core.shapes import NO_AXIS, Shape, checked_axis, first_difference, is_skipped, piece_shape
-from halfcat.core.status import TINY_BYTES
+from halfcat.dispatch import Arguments, Operation, call
 from halfcat.errors import CastError, ShapeError
 from halfcat.joins import cat, either_name
-from halfcat.ops.copy import empty
+from halfcat.ops.copy import Join, empty
+from halfcat.runtime.state import POOLED_BYTES
 
 #: New memory holds this many times what is needed. Trades spare memory against copies of the old values.
 GROWTH = 2
+#: The same while at most EARLY_BYTES are needed, when a move's checks cost more than its copy.
+EARLY_GROWTH, EARLY_BYTES = 4, 64 * 1024
 #: The least room that is made. Trades the memory of many short buffers against their first few moves.
 LEAST_BYTES = 32 * 1024
 #: A window has room for a third more, or for this many bytes if it is smaller. The old and the new memory
@@ -41,21 +46,58 @@ if os.name == "posix":
     os.register_at_fork(after_in_child=_renew_locks)
 
 
-def _storage_for(x: Any, shape: Shape, dtype: Any) -> tuple[Any, Any]:
-    """New memory where ``x`` lives, twice: to hand out views of, and to write through."""
-    if not is_tensor(x):
-        storage = empty(backend_of(x), shape, dtype)
-        return storage, storage
+class _Append(Operation):
+    """Writes ``(arrays, axis, None, start)`` into the spare room of ``out``, or gives None."""
+
+    builtin = Join.builtin
+
+    def __init__(self, mode: int) -> None:
+        self.spec = CAT | APPEND | FRESH | mode
+
+    def precheck(self, backend: Backend, args: Arguments) -> int:
+        backend.note_slow_call()
+        return backend.precheck(args[0], 0)
+
+    def fallback(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
+        return None
+
+
+_APPEND_ALIKE, _APPEND_CAST = _Append(ALIKE), _Append(0)
+
+
+def _storage_for(x: Any, shape: Shape, dtype: Any, axis: int, used: int) -> Any:
+    """New memory where ``x`` lives, of which the caller fills the first ``used`` indices."""
+    if isinstance(x, np.ndarray):
+        return empty(NUMPY, shape, dtype)
     torch = sys.modules["torch"]
     # An inference tensor could not be written once that mode has ended.
     with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
-        pooled = x.is_cpu and type(x) is torch.Tensor
-        storage = empty(backend_of(x), shape, dtype) if pooled else x.new_empty(shape, dtype=dtype)
-        # `.data` counts versions apart, or autograd would take an append for a change to earlier views.
-        return storage, storage.data
+        # torch.save of a view stores the spare room, which must not hold old results.
+        if math.prod(shape) * dtype.itemsize < POOLED_BYTES or not x.is_cpu or type(x) is not torch.Tensor:
+            return x.new_zeros(shape, dtype=dtype)
+        storage = empty(backend_of(x), shape, dtype)
+        storage.narrow(axis, used, shape[axis] - used).zero_()
+        return storage
+
+
+def _write(backend: Backend | None, storage: Any, arrays: tuple[Any, ...], axis: int, start: int) -> None:
+    """Write checked arrays one after another. ``backend`` is None if the storage is not on the CPU."""
+    if backend and call(_APPEND_CAST, backend, storage, (arrays, axis, None, start)) is not None:
+        return
+    # `.data` counts versions apart, or autograd would take an append for a change to earlier views.
+    writer = storage if isinstance(storage, np.ndarray) else storage.data
+    for x in arrays:
+        end = start + x.shape[axis]
+        place, start = (*[slice(None)] * axis, slice(start, end)), end
+        if x.dtype == storage.dtype:
+            writer[place] = x
+        else:
+            cat([x], out=writer[place])
 
 
 def _checked(x: Any) -> Any:
+    if type(x) is np.ndarray:
+        return x
     if not is_tensor(x):
         if hasattr(x, "shape") and type(x) not in (np.ndarray, np.memmap) and not isinstance(x, np.generic):
             raise TypeError(f"a Buffer holds plain arrays and tensors, not a {type(x).__name__}")
@@ -78,7 +120,8 @@ def _capacity(needed: int, window: int, index_bytes: int) -> int:
     """The size on the joined axis of new memory, given the bytes of one index of that axis."""
     index_bytes = max(index_bytes, 1)
     largest = window + max(window // 3, min(window, WINDOW_SPARE_BYTES // index_bytes))
-    return max(min(GROWTH * needed, largest), LEAST_BYTES // index_bytes)
+    growth = EARLY_GROWTH if needed * index_bytes <= EARLY_BYTES else GROWTH
+    return max(min(growth * needed, largest), LEAST_BYTES // index_bytes)
 
 
 class Buffer:
@@ -104,6 +147,7 @@ class Buffer:
             raise ValueError(f"window must be 1 or more, not {window}")
         self._dim = index(dim if axis is None else either_name(dim, axis))
         self._dtype, self._window = dtype, sys.maxsize if window is None else min(index(window), sys.maxsize)
+        self._append = _APPEND_ALIKE if dtype is None else _APPEND_CAST
         self._hold(None, 0)
 
     def clear(self) -> None:
@@ -115,11 +159,12 @@ class Buffer:
         """Make ``contents`` the storage, with no room to spare."""
         # The storage, the index of the contents in it, and their axis. One value, so reading needs no lock.
         self._view: tuple[Any, Any, int] = contents, ..., axis
-        self._writer: Any = None
-        # Positions on the storage's axis. Nothing before the end is written again.
-        self._end = self._capacity = 0
-        # The outline of the last input, if another such can skip the checks.
-        self._usual: tuple[Any, ...] | None = None
+        # Where the contents end in the storage, or 0 if it has no room. Nothing before that is written again.
+        self._end = 0
+        # That of the storage, if the kernels may append to it.
+        self._backend: Backend | None = None
+        # The outline of an input that has been checked, and the axis and dtype that it joins with.
+        self._usual: tuple[Any, int, Any] = None, 0, None
 
     def __len__(self) -> int:
         """The size on ``dim``."""
@@ -136,26 +181,20 @@ class Buffer:
 
     def append(self, x: Any) -> Any:
         """Add ``x`` at the end of ``dim`` and return ``data``. After an error the buffer is as it was."""
-        x = _checked(x)
         if is_traced():
-            self._append_traced(x)
+            self._append_traced(_checked(x))
             return self.data
         with _locks[id(self) % LOCKS]:
-            (storage, contents, axis), writer, shape = self._view, self._writer, x.shape
-            outline, usual, capacity = (type(x), shape, x.dtype, x.device), self._usual, self._capacity
-            if outline == usual and (end := self._end + shape[axis]) <= capacity:
-                before = contents[:-1]
-                writer[(*before, slice(self._end, end))] = x
+            (storage, contents, axis), backend, end = self._view, self._backend, self._end
+            # The kernels check an input themselves, and decline one that does not fit.
+            if backend and call(self._append, backend, storage, ((x,), axis, None, end)) is not None:
+                before, end = contents[:axis], end + x.shape[axis]
             else:
-                storage, writer, axis, end = self._written(x)
+                storage, backend, axis, end = self._written(_checked(x))
                 before = (slice(None),) * axis
-                # The library's assignment is the faster for a small input, and the kernels for a large one.
-                usual = outline if 0 < x.nbytes < TINY_BYTES and shape[axis] <= self._window else None
-                capacity = storage.shape[axis]
-            contents = (*before, slice(end - self._window if end > self._window else 0, end))
+            contents = (*before, slice(end - self._window, end) if end > self._window else slice(end))
             # No call comes between these, so an interrupt cannot leave the buffer half changed.
-            self._view, self._writer = (storage, contents, axis), writer
-            self._end, self._capacity, self._usual = end, capacity, usual
+            self._view, self._backend, self._end = (storage, contents, axis), backend, end
             return storage[contents]
 
     def _fitted(self, x: Any) -> tuple[Any, int]:
@@ -214,22 +253,30 @@ class Buffer:
         joined[(*before, slice(kept, None))] = x
         self._hold(joined, axis)
 
-    def _written(self, x: Any) -> tuple[Any, Any, int, int]:
-        """Write ``x`` after the contents, moving them if need be. Returns storage, writer, axis and end."""
-        x, axis = self._windowed(*self._fitted(x))
-        dtype, before, extent = self._dtype_with(x), (slice(None),) * axis, x.shape[axis]
-        storage, writer, end = self._view[0], self._writer, self._end
-        if end + extent > self._capacity or not self._capacity or dtype != storage.dtype:
-            end, shape = min(len(self), self._window - extent), tuple(x.shape)
-            index_bytes = math.prod(piece_shape(shape, axis, 1, drop=False)) * dtype.itemsize
-            capacity = _capacity(end + extent, self._window, index_bytes) if end + extent else 0
-            storage, writer = _storage_for(x, piece_shape(shape, axis, capacity, drop=False), dtype)
-            if is_tensor(x):  # torch.save of a view stores the spare room, which must not hold old results
-                writer.narrow(axis, end + extent, capacity - end - extent).zero_()
-            if end:
-                cat([self.data[(*before, slice(-end, None))]], out=writer[(*before, slice(end))])
-        cat([x], out=writer[(*before, slice(end, end + extent))])
-        return storage, writer, axis, end + extent
+    def _written(self, x: Any) -> tuple[Any, Backend | None, int, int]:
+        """Write ``x`` after the contents, moving them if need be. Returns storage, backend, axis and end."""
+        outline, (usual, axis, dtype) = (type(x), x.shape, x.dtype, x.device), self._usual
+        if outline != usual:
+            fitted, axis = self._windowed(*self._fitted(x))
+            dtype = self._dtype_with(fitted)
+            self._usual, x = (outline if fitted is x else None, axis, dtype), fitted
+        (storage, contents, _), backend, end, shape = self._view, self._backend, self._end, tuple(x.shape)
+        extent = shape[axis]
+        if end and end + extent <= storage.shape[axis] and dtype == storage.dtype:
+            _write(backend, storage, (x,), axis, end)
+            return storage, backend, axis, end + extent
+
+        held: Any = None if storage is None else storage[contents]
+        count = 0 if held is None else held.shape[self._view[2]]
+        end = min(count + extent, self._window)
+        if extent < end < count + extent:
+            held = held[(*[slice(None)] * axis, slice(extent - end, None))]
+        index_bytes = math.prod(shape[:axis] + shape[axis + 1 :]) * dtype.itemsize
+        capacity = _capacity(end, self._window, index_bytes) if end else 0
+        storage = _storage_for(x, (*shape[:axis], capacity, *shape[axis + 1 :]), dtype, axis, end)
+        backend = (BY_TYPE.get(type(x)) or backend_of(x)) if getattr(x, "is_cpu", True) else None
+        _write(backend, storage, (held, x) if end > extent else (x,), axis, 0)
+        return storage, backend, axis, end
 
     def __getstate__(self) -> dict[str, Any]:
         """For copies too: two buffers with one storage would overwrite each other's appends."""
