@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import FEW_SEEDS, as_numpy, assert_same, draw_shape
+from support import FEW_SEEDS, as_numpy, assert_same, draw_shape, fenced
 
 import halfcat as hc
 
@@ -106,6 +106,31 @@ def test_few_entries_among_many_places(backend, half, order):
         )
         assert_rounded(hc.math.scatter_add(x, 1, index, terms), expected, half)
         assert_rounded(hc.math.scatter_add(x, 1, index, terms, out=x), expected, half)
+
+
+@pytest.mark.parametrize("shape", [(900_001,), (70_001, 3), (2, 450_001)])
+@pytest.mark.parametrize("share", [0.001, 0.05, 0.2, 1.5])
+def test_many_places_are_added_up_by_buckets(shape, share):
+    """On any number of threads, into a target that is reversed or has gaps, and with one crowded place."""
+    rng, dim = np.random.default_rng(13), int(np.argmax(shape))
+    moved = [round(size * share) if d == dim else size for d, size in enumerate(shape)]
+    x, terms, index = (
+        small_integers(rng, shape),
+        small_integers(rng, moved),
+        rng.integers(0, shape[dim], moved),
+    )
+    index[rng.random(moved) < 0.2] = shape[dim] - 1
+    expected = torch.tensor(x).scatter_add(dim, torch.tensor(index), torch.tensor(terms)).half().numpy()
+    index, terms = fenced(rng, index), fenced(rng, terms.astype("f2"))
+    for threads, step in ((1, 1), (3, 1), (3, -1), (3, 2)):
+        stored = fenced(rng, x.astype("f2").repeat(abs(step), -1)[..., :: np.sign(step)].copy())
+        with hc.options(threads=threads):
+            hc.math.scatter_add(stored[..., ::step], dim, index, terms, out=stored[..., ::step])
+        assert np.array_equal(stored[..., ::step], expected)
+        assert step != 2 or np.array_equal(stored[..., 1::2], x)
+    index[-1] = -1
+    with pytest.raises(IndexError, match="index -1"):
+        hc.math.scatter_add(expected, dim, index, terms)
 
 
 def test_values_that_only_move_or_stay_keep_their_bits(backend, half):

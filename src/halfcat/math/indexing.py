@@ -9,6 +9,7 @@ from functools import wraps
 from typing import Any
 
 from halfcat.backends import backend_for
+from halfcat.backends.base import Backend
 from halfcat.core.shapes import Shape
 from halfcat.errors import ShapeError
 from halfcat.joins import UNSET
@@ -17,7 +18,7 @@ from halfcat.math.elementwise import mul
 from halfcat.math.reductions import dims_named, sum
 from halfcat.math.shards import evaluate
 from halfcat.ops.indexing import Indexing, Nonzero
-from halfcat.ops.math import written
+from halfcat.ops.math import row_major, written
 
 
 def _zeros(grad: Any, shape: Shape) -> Any:
@@ -148,8 +149,8 @@ def scatter_add(input: Any, dim: int, index: Any, src: Any, *, out: Any = None) 
     return evaluate(_SCATTER_ADD, out, (input, dim, index, src))
 
 
-def _vector(x: Any) -> Any:
-    return x if x.ndim == 1 else x.reshape(-1)
+def _vector(backend: Backend, x: Any) -> Any:
+    return x if x.ndim == 1 else row_major(backend, x).reshape(-1)
 
 
 def put(input: Any, index: Any, source: Any, accumulate: bool = False, *, out: Any = None) -> Any:
@@ -161,15 +162,12 @@ def put(input: Any, index: Any, source: Any, accumulate: bool = False, *, out: A
     """
     backend, operation = backend_for(input, index, source, out), _PUT_ADD if accumulate else _PUT
     x = backend.array(input, "input")
-    flat, index, source = (
-        _vector(x),
-        _vector(backend.indices(index, x)),
-        _vector(backend.array(source, "source")),
-    )
+    index, source = backend.indices(index, x), backend.array(source, "source")
+    flat, index, source = _vector(backend, x), _vector(backend, index), _vector(backend, source)
     if source.shape != index.shape:
         raise ShapeError(f"source has {source.shape[0]} elements, but index has {index.shape[0]}")
     if out is not None and backend.shapes([out], "out") == [x.shape] and backend.is_row_major(out):
-        evaluate(operation, flat if out is x else _vector(out), (flat, 0, index, source))
+        evaluate(operation, flat if out is x else _vector(backend, out), (flat, 0, index, source))
         return out
     result = evaluate(operation, None, (flat, 0, index, source))
     return written(backend, out, result if x.ndim == 1 else result.reshape(x.shape))

@@ -23,6 +23,7 @@ from halfcat.ops.math import (
     MathOperation,
     is_number,
     real,
+    row_major,
     slices_to_widen,
     unit,
 )
@@ -91,7 +92,6 @@ class Indexing(MathOperation):
             state.COPY_INPUT: unit("formulas", "formula", "copy", 1, False, 0, FLOAT16),
             state.MOVE: unit("gather_scatter", "move"),
             state.SORTED_ROWS: unit("segments", "segment", "accumulate", False, kind),
-            state.SORTED_COLUMN: unit("segments", "segment", "accumulate", True, kind),
             state.DENSE_TOTALS: unit("scatter_add", "scatter_add", kind),
         }[variant]
 
@@ -253,7 +253,7 @@ class Nonzero(MathOperation):
         return unit("nonzero", "search")
 
     def normalize(self, backend: Backend, out: Any, args: Arguments) -> Arguments:
-        return (backend.row_major(backend.array(args[0], "input")),)
+        return (row_major(backend, backend.array(args[0], "input")),)
 
     def compute(self, backend: Backend, args: Arguments) -> Any:
         return self.in_library(backend, args)

@@ -24,7 +24,7 @@ from halfcat.core.status import (
     UNSUPPORTED_OUT,
 )
 from halfcat.core.table import FLOAT16
-from halfcat.dispatch import Arguments, Builtin, Operation, call
+from halfcat.dispatch import Arguments, Builtin, Operation, attempt, call
 from halfcat.errors import CastError, ShapeError
 from halfcat.jit.unit import Unit
 from halfcat.kernels.math.state import HALF_KINDS, BackendCalls, Kernel, OperationInfo
@@ -233,6 +233,15 @@ def result_array(backend: Backend, out: Any, shape: Shape, dtype: Any, inputs: S
         return out
     on_cpu = getattr(inputs[0], "is_cpu", True)
     return empty(backend, shape, dtype) if on_cpu else inputs[0].new_empty(shape, dtype=dtype)
+
+
+def row_major(backend: Backend, x: Any, dtype: Any = None) -> Any:
+    """``x`` if it is row-major and of ``dtype``, or else such a copy."""
+    dtype = x.dtype if dtype is None else dtype
+    if x.dtype == dtype and backend.is_row_major(x):
+        return x
+    copy = attempt(ROW_MAJOR_CAST, backend, None, ((x,), 0, dtype))
+    return backend.row_major(x if x.dtype == dtype else backend.astype(x, dtype)) if copy is None else copy
 
 
 def checked_dtype(backend: Backend, dtype: Any) -> Any:

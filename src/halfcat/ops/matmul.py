@@ -15,12 +15,12 @@ from halfcat.jit.unit import Unit
 from halfcat.kernels.math.state import MATVEC, MAX_VECTORS
 from halfcat.ops.math import (
     CAST,
-    ROW_MAJOR_CAST,
     Composite,
     KernelOperation,
     checked_dtype,
     precheck_halves,
     result_array,
+    row_major,
     unit,
 )
 from halfcat.ops.reduction import REDUCTION, product_dtype
@@ -131,9 +131,7 @@ class _Blocks:
         matrix, vectors, out = (b.T, a, out if out is None else out.T) if swaps else (a, b.T, out)
         if not (is_few(*vectors.shape) and _size(vectors) <= self.block and backend.is_half(matrix.dtype)):
             return None
-        if vectors.dtype != self.wide or not backend.is_row_major(vectors):
-            copy = attempt(ROW_MAJOR_CAST, backend, None, ((vectors,), 0, self.wide))
-            vectors = backend.row_major(backend.astype(vectors, self.wide)) if copy is None else copy
+        vectors = row_major(backend, vectors, self.wide)
         result = attempt(_MATVEC, backend, out, (matrix, vectors, dtype))
         return result.T if swaps and result is not None else result
 

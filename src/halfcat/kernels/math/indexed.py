@@ -11,7 +11,9 @@ from halfcat.core.build import first_difference, first_excess, new_axes
 from halfcat.core.shapes import NO_AXIS
 from halfcat.core.status import FAILED, NO_MEMORY, OK, OVERLAP, SHAPE_MISMATCH, UNSUPPORTED
 from halfcat.jit.compiler import compiled
+from halfcat.jit.structs import address_of
 from halfcat.jit.system import ceil_div, imax, imin, no_memory, udiv
+from halfcat.kernels.math.buckets import BUCKET_BYTES
 from halfcat.kernels.math.call import (
     MAX_ELEMENTS,
     NUMBER,
@@ -42,6 +44,7 @@ from halfcat.kernels.math.iterator import (
     TASK_ELEMENTS,
     TensorIterator,
     bring,
+    count_cells,
     new_iterator,
     run,
     simplify,
@@ -49,6 +52,7 @@ from halfcat.kernels.math.iterator import (
     tile,
 )
 from halfcat.kernels.math.pointwise import run_formula
+from halfcat.kernels.math.scatter_add import SWEEP
 from halfcat.kernels.math.segments import ONE, sum_segments
 from halfcat.kernels.math.state import (
     ACCUMULATES,
@@ -57,7 +61,6 @@ from halfcat.kernels.math.state import (
     GATHERS,
     MOVE,
     ON_SLICES,
-    SORTED_COLUMN,
     SORTED_ROWS,
     TAKES_NUMBER,
     WRAPS,
@@ -74,8 +77,6 @@ STRIDED_COLS = 256
 BLOCK_SUMS, STRIP_SUMS = 1024, 64 * 1024
 #: Strips that a scatter across rows is cut into. Trades threads against long runs of the index.
 STRIPS = 4
-#: With more places than this for each entry, sorting the entries beats a total for each place.
-SORTED_PLACES = 32
 
 
 @compiled
@@ -166,7 +167,8 @@ def tile_in_order(iterator: TensorIterator, adds: int) -> None:
     strip = imin(ceil_div(kept.size, STRIPS * LANES) * LANES, cached)
     if abs(kept.steps[TARGET]) > 2:
         strip = imin(strip, STRIDED_COLS)
-    kept.tile = imin(kept.size, imax(udiv(BLOCK_SUMS, length), 1 if is_inner else imax(strip, LANES >> 1)))
+    places = BUCKET_BYTES >> 2 if adds and length > SWEEP * reduced.size else BLOCK_SUMS
+    kept.tile = imin(kept.size, imax(udiv(places, length), 1 if is_inner else imax(strip, LANES >> 1)))
     reduced.tile = reduced.size
     iterator.batch = imax(udiv(TASK_ELEMENTS // PICK_COST, kept.tile * reduced.size), 1)
     if is_inner:
@@ -175,14 +177,12 @@ def tile_in_order(iterator: TensorIterator, adds: int) -> None:
 
 @compiled
 def suits_sorting(iterator: TensorIterator) -> bool:
-    """Whether one index serves whole rows, or names few of very many places."""
-    kept, reduced = iterator.axes[0], iterator.axes[1]
+    """Whether one index serves whole rows."""
+    kept = iterator.axes[0]
     for k in range(iterator.rank):
         if k != 1 and iterator.axes[k].steps[INDEX]:
             return False
-    if kept.size == 1:
-        return iterator.origin.extent > imax(TASK_ELEMENTS, SORTED_PLACES * reduced.size)
-    return kept.steps[TARGET] == 2 and kept.steps[SOURCE] == 2
+    return kept.size > 1 and kept.steps[TARGET] == 2 and kept.steps[SOURCE] == 2
 
 
 @compiled
@@ -206,8 +206,7 @@ def add_indexed(job: Call, iterator: TensorIterator, copy: int, check: int) -> i
     given.address, given.count = iterator.origin.operands[INDEX].at, reduced.size
     given.entry_step = reduced.steps[INDEX]
     sorts = suits_sorting(iterator) and pack(groups)
-    sorted_variant = SORTED_COLUMN if iterator.axes[0].size == 1 else SORTED_ROWS
-    status = need(job, sorted_variant if sorts else DENSE_TOTALS)
+    status = need(job, SORTED_ROWS if sorts else DENSE_TOTALS)
     if status != OK:
         return status
     if sorts:
@@ -219,6 +218,7 @@ def add_indexed(job: Call, iterator: TensorIterator, copy: int, check: int) -> i
         release(groups)
         return status
     tile_in_order(iterator, 1)
+    iterator.origin.helpers = address_of(job.kernel) if count_cells(iterator, EVERY) == 1 else 0
     status = start_from_input(job, iterator, copy, check)
     status = status if status else run(iterator, job.kernel.main, 2 * PICK_COST)
     if status & NO_MEMORY == NO_MEMORY and job.out:  # `out` is partly written, so no retry

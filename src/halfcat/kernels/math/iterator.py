@@ -46,6 +46,7 @@ class LoopBlock(Structure):
         *words("rows", "cols", "scalar", "alpha"),
         *words("stream"),  # 1 if an elementwise result should bypass the cache
         *words("extent", "wrap"),  # indices lie below `extent`, once `wrap` is added to negative ones
+        *words("helpers"),  # for the only block of a `scatter_add`: the Kernel whose tasks it may share out
         ("operands", Operand * OPERANDS),
     )
 
@@ -180,6 +181,7 @@ def locate(iterator: TensorIterator, start: LoopBlock, block: LoopBlock, cell: i
     """Make ``block`` the one that lies ``cell`` blocks on from ``start``, counting on some of the axes."""
     block.rows, block.cols, block.scalar, block.alpha = start.rows, start.cols, start.scalar, start.alpha
     block.extent, block.wrap, block.stream = start.extent, start.wrap, start.stream
+    block.helpers = start.helpers
     for slot in range(OPERANDS):
         operand = block.operands[slot]
         operand.at, operand.jump = start.operands[slot].at, start.operands[slot].jump
