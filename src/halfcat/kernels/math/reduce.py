@@ -50,6 +50,8 @@ from halfcat.kernels.simd.vectors import (
 
 #: Terms that one lane adds in float32 before the sum moves to float64. Trades accuracy against speed.
 GROUP = 16
+#: A row of up to GROUP times this many terms is summed in this many lanes, which are quicker to join.
+FEW_LANES = 8
 
 Fetch = Callable[[ir.Value], list[ir.Value]]
 
@@ -74,15 +76,18 @@ as_totals = pointer_to(Totals)
 class Sum:
     """The sum of one input, or of the products of two."""
 
-    total, filler, layers = DOUBLE, 0, 1
+    total, filler, layers, in_groups = DOUBLE, 0, 1, True
 
     def __init__(self, kind: int) -> None:
         self.kind = kind
 
+    def term(self, builder: ir.IRBuilder, raws: list[ir.Value], *, wide: bool = False) -> ir.Value:
+        factors = [(to_doubles if wide else widen)(builder, raw, self.kind) for raw in raws]
+        return builder.fmul(*factors) if factors[1:] else factors[0]
+
     def _added(self, builder: ir.IRBuilder, count: ir.Value, fetch: Fetch, *, wide: bool) -> ir.Value:
         def step(total: ir.Value, i: ir.Value) -> ir.Value:
-            factors = [(to_doubles if wide else widen)(builder, raw, self.kind) for raw in fetch(i)]
-            return builder.fadd(total, builder.fmul(*factors) if factors[1:] else factors[0])
+            return builder.fadd(total, self.term(builder, fetch(i), wide=wide))
 
         return accumulate(builder, count, splat((doubles if wide else floats)(LANES), 0), step)
 
@@ -111,6 +116,8 @@ class Mean(Sum):
 
 class Norm(Sum):
     """The last layer sums squares in float64, where those of halves neither overflow nor underflow."""
+
+    in_groups = False
 
     def group(self, builder: ir.IRBuilder, count: ir.Value, fetch: Fetch) -> list[ir.Value]:
         sums, squares = (Variable(builder, splat(doubles(LANES), 0)) for _ in range(2))
@@ -160,7 +167,7 @@ class Deviation(Variance):
 class Extreme:
     """The maximum or minimum, found among integer ranks: 0 for the worst value, and highest for NaN."""
 
-    total, layers = HALF, 1
+    total, layers, in_groups = HALF, 1, False
 
     def __init__(self, kind: int, *, lowest: bool) -> None:
         self.kind, self.filler = kind, INFINITY[kind] | (0 if lowest else SIGN)
@@ -198,6 +205,13 @@ def add_to(reducer: Any, builder: ir.IRBuilder, address: Any, layer_bytes: Any, 
     for layer, value in enumerate(values):
         at = offset(builder, address, layer, layer_bytes)
         store(builder, at, reducer.join(builder, load(builder, at, value.type), value))
+
+
+def folded(reducer: Any, builder: ir.IRBuilder, value: ir.Value, lanes: int = 1) -> ir.Value:
+    """The halves of a vector joined, until ``lanes`` are left."""
+    while value.type.count > lanes:
+        value = reducer.join(builder, *regroup(builder, [value], value.type.count // 2))
+    return value
 
 
 def finisher(reducer: Any) -> Any:
@@ -260,10 +274,25 @@ def reduce_unit(name: str, arity: int, kind: int) -> list[Any]:
             add_group(Span(builder, first), size)
         for end in ragged_end(builder, count):
             add_group(end, WORD(1))
-        values = [layer.get() for layer in layers]
-        while (lanes := values[0].type.count) > 1:
-            values = [reducer.join(builder, *regroup(builder, [value], lanes // 2)) for value in values]
-        add_to(reducer, builder, totals, layer_bytes, values)
+        add_to(reducer, builder, totals, layer_bytes, [folded(reducer, builder, x.get()) for x in layers])
+
+    @primitive
+    def add_short_row(builder: ir.IRBuilder, totals: Any, count: Any, *rows: Any) -> ir.Value | None:
+        """Nonzero if it did. A sum that is not finite is left out, since float32 may have overflowed."""
+        if not reducer.in_groups:
+            return None
+        brief = Variable(builder, splat(floats(LANES), 0))
+        for span in spans(builder, count):
+            read_ahead(builder, span.address(rows[0], HALF))
+            term = reducer.term(builder, [span.load(row) for row in rows[:arity]])
+            brief.set(builder.fadd(brief.get(), term))
+        groups = builder.fpext(folded(reducer, builder, brief.get(), FEW_LANES), doubles(FEW_LANES))
+        total = folded(reducer, builder, groups)
+        gap = builder.fsub(total, total)
+        is_finite = any_lane(builder, builder.fcmp_ordered("ord", gap, gap))
+        with builder.if_then(is_finite, likely=True):
+            add_to(reducer, builder, totals, WORD(0), [total])
+        return builder.zext(is_finite, WORD)
 
     def reduce_span(span: Span, height: ir.Value, rows: Any, steps: Any) -> list[ir.Value]:
         def fetch(k: ir.Value) -> list[ir.Value]:
@@ -287,8 +316,11 @@ def reduce_unit(name: str, arity: int, kind: int) -> list[Any]:
         """Each row goes into a total of its own."""
         block, layer_bytes = as_block(address), as_totals(layout).layer_bytes
         x, y = block.operands[1], block.operands[2]
-        for i in range(block.rows):
-            reduce_row(totals + i * total_bytes, layer_bytes, block.cols, x.at + i * x.row, y.at + i * y.row)
+        cols, first, second, x_row, y_row = block.cols, x.at, y.at, x.row, y.row
+        for total in range(totals, totals + block.rows * total_bytes, total_bytes):
+            if cols > GROUP * FEW_LANES or not add_short_row(total, cols, first, second):
+                reduce_row(total, layer_bytes, cols, first, second)
+            first, second = first + x_row, second + y_row
         return 0
 
     @compiled
