@@ -77,8 +77,9 @@ def test_numbers_with_a_shortcut_and_without(half):
     rng = np.random.default_rng(10)
     x, others = EVERY_PATTERN.view(half), partners(half)
     drawn = (rng.normal(size=150) * 2.0 ** rng.integers(-34, 34, 150)).tolist()
-    for number in (0.9, 0.1, 1e-4, 2049, 1 + 2**-23, 1 + 2**-11 + 2**-52, 1 - 2**-12 - 2**-53, *drawn):
+    for number in (0.9, 0.3, 0.1, 1e-4, 2049, 1 + 2**-23, 1 + 2**-11 + 2**-52, 1 - 2**-12 - 2**-53, *drawn):
         assert_rounded(hc.math.mul(x, number), exact(x) * number, half)
+        assert_rounded(hc.math.div(x, number), exact(x) / number, half)
     for alpha in (2, -1, 0.5, 2.0**-11, -(2.0**-13), 2.0**-30, 2.0**30, 2.0**31):
         assert_rounded(hc.math.add(x, others, alpha=alpha), exact(x) + alpha * exact(others), half)
 

@@ -78,6 +78,28 @@ def test_many_entries_on_any_number_of_threads(dense):
             assert_holds(hc.sparse.add(a, b), wide(a) + wide(b), "float16")
 
 
+@pytest.mark.parametrize(("shape", "used"), [((2**40,), 2**40), ((2**31,) * 2, 2**31), ((2**31,) * 2, 300)])
+def test_more_entries_than_are_sorted_in_cache(shape, used):
+    rng = np.random.default_rng(3)
+    indices = rng.integers(0, used, (len(shape), 100_000))[:, rng.integers(0, 100_000, 200_000)]
+    s = coo(indices, small_integers(rng, 200_000), shape)
+    ours, theirs = hc.sparse.coalesce(s), s.double().coalesce()
+    assert torch.equal(ours.indices(), theirs.indices()) and torch.equal(
+        ours.values(), theirs.values().half()
+    )
+
+
+@pytest.mark.parametrize("shape", [(5000,), (500, 40)])
+def test_a_few_slices_of_a_coalesced_tensor(shape):
+    rng = np.random.default_rng(4)
+    s = coo([rng.integers(0, size, 3000) for size in shape], small_integers(rng, 3000), shape)
+    s, index = hc.sparse.coalesce(s), [0, shape[0] - 1, 7, 7, *rng.integers(0, shape[0], 30).tolist()]
+    assert_holds(hc.sparse.index_select(s, 0, index), wide(s)[index], "float16")
+    s._indices()[-1, -1] = shape[-1]
+    with pytest.raises(IndexError, match=f"index {shape[-1]} is out of range"):
+        hc.sparse.index_select(s, 0, [1])
+
+
 def test_duplicates_do_not_stall(half, device):
     ones = coo([[1] * 4096], np.ones(4096), (3,), half, device)
     assert hc.sparse.coalesce(ones).values().tolist() == [4096]

@@ -9,7 +9,16 @@ from typing import Any
 from halfcat.backends import BY_TYPE, backend_for
 from halfcat.backends.base import Backend
 from halfcat.dispatch import Arguments, attempt
-from halfcat.kernels.math.state import BOOLEAN, BOUNDS, EXACT_NUMBERS, HALF_RESULT, PRODUCT, SCALED, SLOW
+from halfcat.kernels.math.state import (
+    BOOLEAN,
+    BOUNDS,
+    EXACT_NUMBERS,
+    HALF_RESULT,
+    PRODUCT,
+    QUOTIENT,
+    SCALED,
+    SLOW,
+)
 from halfcat.math.shards import evaluate, joined
 from halfcat.ops.elementwise import Elementwise
 from halfcat.ops.math import CAST, is_number, real, written
@@ -102,7 +111,7 @@ def scale(x: Any, factors: Any, out: Any = None) -> Any:
 
 _DIV = _arithmetic(
     "div",
-    SLOW,
+    QUOTIENT | SLOW,
     numpy="divide",
     exact_on_halves=True,
     derivatives={

@@ -61,7 +61,7 @@ def _quantized(
     A query is ``scale * (integers + errors)``, and ``error`` is the norm of the errors. ``slack`` is the most
     that the errors of a row can add to a product with the integers.
     """
-    (count, length), is_safe = queries.shape, (1 / SAFE_MAGNITUDE < norms) & (norms < SAFE_MAGNITUDE)
+    (count, length), is_safe = queries.shape, (norms > 1 / SAFE_MAGNITUDE) & (norms < SAFE_MAGNITUDE)
     scale = np.where(is_safe, abs(queries).max(1) if width == 1 else norms, np.nan) / LIMITS[width]
     scaled = queries / scale[:, None]
     scaled[~is_safe] = 0

@@ -34,5 +34,6 @@ class _Merge(KernelOperation):
         )
 
 
-CHECK, LOCATE, GROUP, MATCH = map(_Coordinates, (state.CHECK, state.LOCATE, state.GROUP, state.MATCH))
+CHECK, COPY, LOCATE, GROUP = map(_Coordinates, (state.CHECK, state.COPY, state.LOCATE, state.GROUP))
+MATCH, SEARCH = _Coordinates(state.MATCH), _Coordinates(state.SEARCH)
 MERGE, INTERSECT = _Merge(0), _Merge(state.PRODUCT)

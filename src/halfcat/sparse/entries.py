@@ -5,9 +5,8 @@ import torch
 from halfcat.backends.torch.backend import TORCH
 from halfcat.core.shapes import Shape
 from halfcat.dispatch import call
-from halfcat.joins import cat
 from halfcat.ops.indexing import check_range
-from halfcat.ops.sparse import CHECK, GROUP, INTERSECT, LOCATE, MATCH, MERGE
+from halfcat.ops.sparse import CHECK, COPY, GROUP, INTERSECT, LOCATE, MATCH, MERGE, SEARCH
 
 Tensor = torch.Tensor
 #: Indices and values, with a column of the one and a row of the other for each entry.
@@ -27,8 +26,10 @@ def as_tensor(entries: Entries, shape: Shape) -> Tensor:
 def with_values(sparse: Tensor, values: Tensor) -> Tensor:
     """The entries of a coalesced tensor, with other values."""
     indices, shape = sparse._indices(), (*sparse.shape[: sparse.sparse_dim()], *values.shape[1:])
-    check_indices(indices, shape)
-    return as_tensor((cat([indices]), values.contiguous()), shape)
+    if (copy := call(COPY, TORCH, None, (shape, indices))) is None:
+        check_indices(indices, shape)
+        copy = indices.clone()
+    return as_tensor((copy, values.contiguous()), shape)
 
 
 def check_indices(indices: Tensor, shape: Shape) -> None:
@@ -56,7 +57,7 @@ def positions(indices: Tensor, shape: Shape) -> Tensor:
     return found
 
 
-def matches(row: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
+def _matches(row: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     """The pairs of positions at which two vectors are equal, in order."""
     if found := call(MATCH, TORCH, None, (row, wanted)):
         return found
@@ -67,6 +68,16 @@ def matches(row: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     sources = torch.repeat_interleave(counts)
     runs = (first - counts.cumsum(0) + counts)[sources] + torch.arange(len(sources), device=row.device)
     return sources, places[runs]
+
+
+def named_entries(sparse: Tensor, axis: int, index: Tensor) -> tuple[Tensor, Tensor]:
+    """For each place of ``index`` and each entry that it names on a sparse dim: the entry, and the place."""
+    indices, shape = sparse._indices(), sparse.shape
+    row, is_sorted = indices[axis].contiguous(), axis == 0 and sparse.is_coalesced()
+    found = call(SEARCH, TORCH, None, (row, index, shape[0])) if is_sorted else None
+    if not found or sparse.sparse_dim() > 1:  # the search checks the ends of its row, and so all of that row
+        check_indices(indices, shape)
+    return found or _matches(row, index)
 
 
 def places_of(indices: Tensor, shape: Shape) -> tuple[Tensor, Tensor]:

@@ -6,20 +6,19 @@ import torch
 
 from halfcat import math as hm
 from halfcat.backends.torch.backend import TORCH
+from halfcat.joins import stack
 from halfcat.sparse.entries import (
     as_tensor,
     check_indices,
     entries_of,
-    matches,
     merge,
     merge_in_torch,
+    named_entries,
     positions,
     with_values,
 )
 
 Tensor = torch.Tensor
-#: Values that are widened at once. Trades calls against copies that stay in cache.
-WIDENED_ELEMENTS = 256 * 1024
 
 
 def merged(*tensors: Tensor, alpha: float = 1, product: bool = False) -> Tensor:
@@ -70,8 +69,7 @@ def summed(sparse: Tensor, axes: tuple[int, ...]) -> Tensor:
     indices = indices[kept[0] : kept[-1] + 1] if kept[-1] - kept[0] < len(kept) else indices[kept]
     if not dense_axes:
         return as_tensor(merge(shape, [(indices, values)]), shape)
-    parts = values.split(max(WIDENED_ELEMENTS * len(values) // max(values.numel(), 1), 1))
-    wide = (indices, torch.cat([TORCH.widen(part).sum(dense_axes) for part in parts]))
+    wide = (indices, hm.sum(values, tuple(dense_axes), dtype=TORCH.wide_dtype(values)))
     return as_tensor(merge_in_torch(shape, [wide], 1, values.dtype, product=False), shape)
 
 
@@ -86,11 +84,11 @@ def unsummed(grad: Tensor, sparse: Tensor, axes: tuple[int, ...]) -> Tensor:
 def selected(sparse: Tensor, axis: int, index: Tensor) -> Tensor:
     (indices, values), rank = entries_of(sparse), sparse.sparse_dim()
     shape = (*sparse.shape[:axis], len(index), *sparse.shape[axis + 1 :])
-    check_indices(indices, sparse.shape)
     if axis >= rank:
+        check_indices(indices, sparse.shape)
         return as_tensor(merge(shape, [(indices, hm.index_select(values, axis - rank + 1, index))]), shape)
-    sources, places = matches(indices[axis].contiguous(), index)  # an entry for each place that names it
-    chosen = torch.stack([places if d == axis else indices[d].take(sources) for d in range(rank)])
+    sources, places = named_entries(sparse, axis, index)
+    chosen = stack([places if d == axis else indices[d].take(sources) for d in range(rank)])
     return as_tensor(merge(shape, [(chosen, hm.index_select(values, 0, sources))]), shape)
 
 

@@ -5,12 +5,14 @@ float64 result, at half the cost. A number has a *shortcut* if its estimates all
 kernel need not test them.
 """
 
+from functools import partial
+
 from llvmlite import ir
 
 from halfcat.core.table import FLOAT16
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
-from halfcat.kernels.math.state import PRODUCT, SCALED
+from halfcat.kernels.math.state import PRODUCT, QUOTIENT, SCALED
 from halfcat.kernels.simd.halves import FLOAT16_NORMAL, Bits, bits_of
 from halfcat.kernels.simd.lanes import SIGN, number, whole_spans
 from halfcat.kernels.simd.vectors import (
@@ -89,37 +91,48 @@ def product(builder: ir.IRBuilder, x: ir.Value, number: ir.Value) -> ir.Value:
     return lanewise(builder, "fma", x, high, builder.fmul(x, low))
 
 
+def factor_of(builder: ir.IRBuilder, formula: str, number: ir.Value) -> ir.Value:
+    """The number for a ``product`` that stands in for "mul" or "div"."""
+    return builder.fdiv(splat(number.type, 1), number) if formula == "div" else number
+
+
 def has_tiny(builder: ir.IRBuilder, raw: ir.Value) -> ir.Value:
     """Whether a bfloat16 lane is too small for ``product``, and not zero."""
     size = builder.sub(builder.and_(raw, splat(raw.type, SIGN - 1)), splat(raw.type, 1))
     return any_lane(builder, builder.icmp_unsigned("<", size, splat(raw.type, 127 - SHORTCUT_EXPONENT << 7)))
 
 
-@primitive
-def _ties_are_exact(builder: ir.IRBuilder, bits: ir.Value, digits: ir.Value) -> ir.Value:
-    """Whether, for every significand, a ``product`` with as few digits as a tie is exact."""
-    factor, count, words = number(builder, bits), builder.shl(WORD(1), digits), integers(4, LANES)
+def _ties_are_exact(formula: str, builder: ir.IRBuilder, bits: ir.Value, digits: ir.Value) -> ir.Value:
+    """Whether, for every significand, a ``product`` with as few digits as a tie is the float64 result."""
+    given, count, words = number(builder, bits), builder.shl(WORD(1), digits), integers(4, LANES)
+    factor, combine = factor_of(builder, formula, given), getattr(builder, f"f{formula}")
     low_bits = builder.trunc(builder.lshr(WORD((1 << 22) - 1), digits), words.element)
     false = Variable(builder, splat(ir.VectorType(ir.IntType(1), LANES), 0))
     for span in whole_spans(builder, count):
         first = repeated(builder, builder.trunc(builder.add(count, span.start), words.element))
         x = builder.sitofp(builder.add(first, ir.Constant(words, list(range(LANES)))), floats(LANES))
-        estimate, exact = product(builder, x, factor), builder.fmul(builder.fpext(x, factor.type), factor)
+        estimate, exact = product(builder, x, factor), combine(builder.fpext(x, given.type), given)
         short = (bits_of(builder, estimate) & Bits(builder, repeated(builder, low_bits))).test("==", 0)
         differs = builder.fcmp_ordered("!=", builder.fpext(estimate, exact.type), exact)
         false.set(builder.or_(false.get(), builder.and_(short, differs)))
     return builder.zext(builder.not_(any_lane(builder, false.get())), WORD)
 
 
+_suits_product, _suits_quotient = (primitive(partial(_ties_are_exact, name)) for name in ("mul", "div"))
+
+
 @compiled
-def has_shortcut(flags: int, bits: int, kind: int) -> bool:
+def has_shortcut(flags: int, bits: int, kind: int, is_first: bool) -> bool:
     """Whether float32 alone gives the float64 result's rounding, for the number with these bits.
 
-    Most factors qualify, 0.9 among them, a tenth of whose products are ties. ``alpha`` does if it is a power
-    of two, since the scaled term then has no more digits than a half.
+    Most factors and divisors qualify, 0.9 among them, a tenth of whose products are ties. ``alpha`` does if
+    it is a power of two, since the scaled term then has no more digits than a half.
     """
     if abs((bits >> 52 & 0x7FF) - 1023) > SHORTCUT_EXPONENT:
         return False
     if flags & SCALED:
         return bits << 12 == 0
-    return flags & PRODUCT != 0 and _ties_are_exact(bits, 10 if kind == FLOAT16 else 7) != 0
+    digits = 10 if kind == FLOAT16 else 7
+    if flags & QUOTIENT:
+        return not is_first and _suits_quotient(bits, digits) != 0
+    return flags & PRODUCT != 0 and _suits_product(bits, digits) != 0

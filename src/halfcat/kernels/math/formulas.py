@@ -176,7 +176,7 @@ def formula_unit(formula: str, arity: int, scaled: bool, variant: int, kind: int
             return computed()
         x = widen(builder, raws[2 - wide_input], kind)
         if shortcut:
-            estimate = estimates.product(builder, x, scalar)
+            estimate = estimates.product(builder, x, estimates.factor_of(builder, formula, scalar))
             doubtful = (
                 ir.IntType(1)(0) if kind == FLOAT16 else estimates.has_tiny(builder, raws[2 - wide_input])
             )

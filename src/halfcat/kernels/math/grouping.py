@@ -14,13 +14,29 @@ from halfcat.core.status import NO_MEMORY, OK, SHAPE_MISMATCH
 from halfcat.core.table import AXES, words
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive, words_at
-from halfcat.jit.system import atomic_or, call, ceil_div, imax, imin, memcpy, memset, select, symbol
+from halfcat.jit.system import (
+    atomic_or,
+    call,
+    ceil_div,
+    imax,
+    imin,
+    memcpy,
+    memset,
+    prefetch,
+    select,
+    symbol,
+    udiv,
+)
 from halfcat.kernels.math.gather_scatter import index_at, is_below
 from halfcat.kernels.math.iterator import THREAD_WORK, allocate_scratch, free_scratch, run_parallel
 from halfcat.runtime.state import Atomic
 
 #: Bits of the key sorted in one pass. Trades the number of passes against counters that stay in cache.
 DIGIT_BITS = 11
+#: Entries that are sorted within the cache. More are first dealt into parts of about this many.
+CACHED_ENTRIES = 16 * 1024
+#: Entries ahead whose coordinates are asked for, where they have to be read again.
+AHEAD = 48
 #: What sorting an entry costs, in additions.
 SORT_COST = 64
 
@@ -59,35 +75,70 @@ def bit_length(builder: ir.IRBuilder, value: ir.Value) -> ir.Value:
 
 
 @compiled
-def radix_sort(entries: Any, spare: Any, count: int, low: int, bits: int) -> None:
-    """Sort by the ``bits`` bits above the ``low`` ones, least significant digit first."""
-    passes = ceil_div(bits, imin(DIGIT_BITS, imax(bit_length(count) - 1, 4)))
-    width, counters, source, target = ceil_div(bits, passes), new_counters(), entries, spare
-    mask = (1 << width) - 1
+def counting_sort(source: Any, target: Any, count: int, shift: int, width: int, counters: Any) -> None:
+    """Sort by one digit. Each digit's counter is left at the end of its entries."""
+    mask, start = (1 << width) - 1, 0
+    memset(counters, 0, 8 << width)
+    for i in range(count):
+        counters[source[i] >> shift & mask] += 1
+    for digit in range(mask + 1):
+        counters[digit], start = start, start + counters[digit]
+    for i in range(count):
+        entry = source[i]
+        place = counters[entry >> shift & mask]
+        counters[entry >> shift & mask] = place + 1
+        target[place] = entry
+
+
+@compiled
+def sort_by_digits(source: Any, spare: Any, result: Any, count: int, low: int, bits: int) -> None:
+    """Least significant digit first. ``result`` is ``source`` or ``spare``."""
+    passes = ceil_div(bits, imin(DIGIT_BITS, imax(bit_length(count) - 1, 4))) if count > 1 else 0
+    width, counters = ceil_div(bits, imax(passes, 1)), new_counters()
     for k in range(passes):
-        shift, start = low + k * width, 0
-        memset(counters, 0, 8 << width)
-        for i in range(count):
-            counters[source[i] >> shift & mask] += 1
-        for digit in range(mask + 1):
-            counters[digit], start = start, start + counters[digit]
-        for i in range(count):
-            entry = source[i]
-            place = counters[entry >> shift & mask]
-            counters[entry >> shift & mask] = place + 1
-            target[place] = entry
-        source, target = target, source
-    if passes & 1:
-        memcpy(entries, spare, 8 * count)
+        counting_sort(source, spare, count, low + k * width, width, counters)
+        source, spare = spare, source
+    if address_of(source) != address_of(result):
+        memcpy(result, source, 8 * count)
+
+
+@compiled
+def radix_sort(entries: Any, spare: Any, count: int, low: int, bits: int) -> None:
+    """Sort by the ``bits`` bits above the ``low`` ones. Any above those are 0."""
+    if count < 8 * CACHED_ENTRIES or bits <= DIGIT_BITS:
+        sort_by_digits(entries, spare, entries, count, low, bits)
+        return
+    varying, ends, start = 0, new_counters(), 0
+    for i in range(count):
+        varying |= entries[i] ^ entries[0]
+    bits = bit_length(varying >> low)
+    width = imin(imin(bit_length(udiv(count, CACHED_ENTRIES)), DIGIT_BITS), bits)
+    counting_sort(entries, spare, count, low + bits - width, width, ends)
+    for digit in range(1 << width):
+        part, room = words_at(address_of(spare) + 8 * start), words_at(address_of(entries) + 8 * start)
+        sort_by_digits(part, room, room, ends[digit] - start, low, bits - width)
+        start = ends[digit]
+
+
+@compiled
+def coordinate_address(groups: Groups, entry: int, d: int) -> int:
+    position, split = entry & (1 << groups.position_bits) - 1, groups.lists[0].count
+    given = groups.lists[0 + (position >= split)]
+    position -= select(position >= split, split, 0)
+    return given.address + d * given.axis_step + position * given.entry_step
 
 
 @compiled
 def coordinate(groups: Groups, entry: int, d: int) -> int:
     """An entry's coordinate on one axis, read again from its list."""
-    position, split = entry & (1 << groups.position_bits) - 1, groups.lists[0].count
-    given = groups.lists[0 + (position >= split)]
-    position -= select(position >= split, split, 0)
-    return index_at(given.address + d * given.axis_step + position * given.entry_step, groups.wrap)
+    return index_at(coordinate_address(groups, entry, d), groups.wrap)
+
+
+@compiled
+def fetch_cut_bits(groups: Groups, entry: int) -> None:
+    for d in range(groups.rank):
+        if groups.cuts[d]:
+            prefetch(coordinate_address(groups, entry, d))
 
 
 @compiled
@@ -116,12 +167,15 @@ def sort_by_cut_bits(groups: Groups, run: Any, count: int) -> None:
 @compiled
 def refine(address: int) -> int:
     """Finish sorting wide entries, and give each the number of its segment for a key."""
-    groups, start, segment = as_groups(address), 0, -1
+    groups, start, segment, fetched = as_groups(address), 0, -1, 0
     entries, shift = groups.entries, groups.position_bits
     total = groups.lists[0].count + groups.lists[1].count
     while start < total:
         first, end, is_mixed = entries[start], start + 1, False
         while end < total and entries[end] >> shift == first >> shift:
+            for i in range(imax(fetched, end), imin(end + AHEAD, total)):
+                fetch_cut_bits(groups, entries[i])
+            fetched = end + AHEAD
             is_mixed, end = is_mixed or differ(groups, first, entries[end]), end + 1
         if is_mixed:
             sort_by_cut_bits(groups, words_at(address_of(entries) + 8 * start), end - start)
@@ -156,16 +210,18 @@ def sort_list(address: int, which: int) -> int:
 
 @compiled
 def interleave(source: Any, target: Any, split: int, total: int) -> None:
-    """Merge the sorted runs before and after ``split``, without a branch on the data."""
-    i, j = 0, split
-    while i < split and j < total:
-        a, b = source[i], source[j]
-        target[i + j - split] = imin(a, b)
-        i, j = i + (a < b), j + (a >= b)
-    rest = i if i < split else j
-    memcpy(
-        address_of(target) + 8 * (i + j - split), address_of(source) + 8 * rest, 8 * (total + split - i - j)
-    )
+    """Merge the sorted runs before and after ``split``, without a branch on the data.
+
+    Each step waits for the one before, so a merge from the back runs beside the one from the front.
+    """
+    i, j, i_end, j_end = 0, split, split, total
+    while i < i_end and j < j_end:
+        for _ in range(imin(i_end - i, j_end - j)):
+            a, b, c, d = source[i], source[j], source[i_end - 1], source[j_end - 1]
+            target[i + j - split], target[i_end + j_end - split - 1] = imin(a, b), imax(c, d)
+            i, j, i_end, j_end = i + (a < b), j + (a >= b), i_end - (c > d), j_end - (c <= d)
+    rest, left = i if i < i_end else j, i_end - i + j_end - j
+    memcpy(address_of(target) + 8 * (i + j - split), address_of(source) + 8 * rest, 8 * left)
 
 
 @compiled

@@ -11,7 +11,7 @@ from halfcat.core.status import NO_MEMORY, OK, SHAPE_MISMATCH, UNSUPPORTED
 from halfcat.core.table import AXES, View
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, words_at
-from halfcat.jit.system import as_tuple, imin, new_tuple, unbox
+from halfcat.jit.system import as_tuple, imin, new_tuple, prefetch, unbox
 from halfcat.kernels.math.call import (
     Call,
     as_builtin,
@@ -24,7 +24,16 @@ from halfcat.kernels.math.call import (
     row_major,
     step_of,
 )
-from halfcat.kernels.math.grouping import Groups, coordinate, group, lay_out, new_groups, release
+from halfcat.kernels.math.grouping import (
+    AHEAD,
+    Groups,
+    coordinate,
+    coordinate_address,
+    group,
+    lay_out,
+    new_groups,
+    release,
+)
 from halfcat.kernels.math.iterator import TARGET, TensorIterator, new_iterator
 from halfcat.kernels.math.segments import sum_segments
 from halfcat.kernels.math.state import PRODUCT, SORTED_COLUMN, SORTED_ROWS
@@ -82,6 +91,7 @@ def write_indices(groups: Groups, address: int) -> None:
         for segment in range(count):
             entry = entries[starts[segment]]
             if cut:
+                prefetch(coordinate_address(groups, entries[starts[imin(segment + AHEAD, count - 1)]], d))
                 row[segment] = coordinate(groups, entry, d)
             else:
                 packed = groups.keys[entry >> groups.position_bits] if is_wide else entry

@@ -193,7 +193,8 @@ def pointwise(job: Call, args: Any, count: int) -> int:
         elements *= sizes[d]
     has_number = wide_input == 0 if flags & SCALED else wide_input != 0
     number = job.numbers[wide_input if wide_input else 3]
-    shortcut = has_number and elements >= SHORTCUT_ELEMENTS and has_shortcut(flags, number, job.kind)
+    is_tested = has_number and elements >= SHORTCUT_ELEMENTS
+    shortcut = is_tested and has_shortcut(flags, number, job.kind, wide_input == 1)
     variant = mixed_variant(job) if wide_array else SHORTCUT * shortcut
     status = need(job, wide_input + wide_array + variant)
     if status != OK:

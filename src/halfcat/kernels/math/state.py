@@ -17,6 +17,7 @@ BOOLEAN = 8  # of the result
 SLOW = 16  # an element costs several additions, so threads pay sooner
 PRODUCT = 32  # see `estimates.has_shortcut`; in ``merge``, multiply the two tensors
 HALF_RESULT = 64  # one input is a float64 array, and the result is a half all the same
+QUOTIENT = 128  # see `estimates.has_shortcut`
 #: ``reduction``: the inputs are two vectors.
 TWO_VECTORS = 1
 MATVEC = 2  # the inputs are a matrix and at most MAX_VECTORS float32 vectors
@@ -44,7 +45,7 @@ ON_SLICES = 4  # the index is a vector that names whole slices
 TAKES_NUMBER = 8  # the source may be a Python number; on slices, it is one value
 WRAPS = 16  # a negative index counts from the end
 #: ``coordinates``: one of these.
-CHECK, LOCATE, GROUP, MATCH = 1, 2, 4, 8
+CHECK, COPY, LOCATE, GROUP, MATCH, SEARCH = range(1, 7)
 
 # An operation has a kernel for each half type and each variant.
 VARIANTS, HALF_KINDS = 15, 2
@@ -53,7 +54,7 @@ VARIANTS, HALF_KINDS = 15, 2
 WIDE_NUMBER, SHORTCUT, FLOAT32_TO_FLOAT32, FLOAT32_TO_HALF, FLOAT64_TO_HALF = range(0, VARIANTS, 3)
 #: ``topk`` and ``nearest``.
 OF_HALVES, OF_FLOAT32 = range(2)
-#: ``indexed``, and of these ``merge`` has the two that sort.
+#: ``indexed`` has all but SORTED_COLUMN, and ``merge`` the two that sort.
 COPY_INPUT, MOVE, SORTED_ROWS, SORTED_COLUMN, DENSE_TOTALS = range(5)
 
 
