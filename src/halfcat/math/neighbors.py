@@ -29,7 +29,7 @@ def _unit(backend: Backend, vectors: Any) -> Any:
 def _search_by_library(backend: Backend, pieces: list[Any], queries: Any, k: int, metric: int) -> TopK:
     """As ``search_by_kernels``. Scores are negated while they are ranked, so that NaN comes last."""
     library, first, step = backend.library, 0, max(BLOCK // max(queries.shape), k)
-    costs, indices = [], []
+    costs, indices = list[Any](), list[Any]()
     for block in (piece[start : start + step] for piece in pieces for start in range(0, len(piece), step)):
         rows = backend.widen(block)
         cost = -(queries @ (_unit(backend, rows) if metric == COSINE else rows).T)
@@ -61,10 +61,10 @@ def _search(backend: Backend, pieces: list[Any], queries: Any, k: int, metric: i
 
 @untraced
 def nearest(input: Any, queries: Any, k: int, *, metric: str = "cosine") -> TopK:
-    """For each query, the float32 scores and the indices of the ``k`` nearest rows of ``input``, nearest first.
+    """For each query, the float32 scores and the indices of the ``k`` nearest rows, nearest first.
 
     ``metric`` is "cosine" or "dot" for similarities, or "euclidean" for distances. The search is exact, and
-    reads an array, a tensor or ``Shards`` in place. Of rows with equal scores the first wins, and NaN comes last.
+    reads an array, a tensor or ``Shards`` in place. Of equal scores the first wins, and NaN comes last.
 
     >>> rows = np.array([[1, 0], [0, 2], [3, 4]], np.float16)
     >>> hc.math.nearest(rows, [0.0, 1.0], 2)

@@ -22,7 +22,7 @@ from halfcat.kernels.math.state import (
 from halfcat.ops.math import ROW_MAJOR_CAST, KernelOperation, MathBuiltin, unit
 from halfcat.ops.topk import precheck_floats
 
-#: The most elements of rows in one call, after which Ctrl-C is noticed. A strided input is copied so much at a time.
+#: The most elements in one call, after which Ctrl-C is noticed. A strided input is copied so much at a time.
 SLAB_ELEMENTS = 1 << 24
 #: Bytes are twice as fast as 16-bit integers, but rule out fewer pairs. They are tried after this many rows
 #: for each of the ``k``, when the floors have risen, and first on an eighth as many.
@@ -113,7 +113,7 @@ def search_by_kernels(
         return None
     norms, screens = _norms(queries), dict[int, np.ndarray]()
     state = {
-        "queries": np.require(queries, requirements="CA"),
+        "queries": np.require(queries, requirements=["C", "A"]),
         "heaps": np.full((count, k), NAN_RANK << 32),
         "locks": np.zeros(count, np.int64),
         "floors": np.full(count + -count % search.lanes, np.inf, np.float32),

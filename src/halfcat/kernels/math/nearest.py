@@ -55,9 +55,9 @@ from halfcat.runtime.posix import sched_yield
 
 #: Bytes of integers that stay in L1 while all the queries pass by.
 PANEL_BYTES = 16 * 1024
-#: Products in a task, which is at least a panel. Trades balance against its first panel, which is not prefetched.
+#: Products in a task. Trades balance against its first panel, which is not prefetched.
 TASK_PRODUCTS = 1 << 24
-#: Products that take as long as one addition of an elementwise call, and what reading a row counts for, in queries.
+#: Products that take as long as an elementwise addition, and the queries that reading a row counts for.
 PRODUCTS_PER_ADDITION, READING = 8, 32
 MAGNITUDE, TERMS, TERMS_BYTES = 0x7FFFFFFF, len(QUERY_TERMS), sizeof(RowTerms)
 
@@ -99,7 +99,7 @@ def _ranker(kind: int, metric: int | None) -> Any:
 
 @primitive
 def raise_floor(builder: ir.IRBuilder, floor: Any, square: Any, rank: Any, is_distance: Any) -> None:
-    """To the score of that rank, or for a distance to the query's ``square`` less its own. NaN bars nothing."""
+    """To that rank's score; for a distance, to the query's ``square`` less its own. NaN bars nothing."""
     is_negative = builder.icmp_signed("<", rank, WORD(0))
     size = builder.bitcast(builder.trunc(builder.select(is_negative, builder.neg(rank), rank), INT), SINGLE)
     score = builder.select(is_negative, builder.fneg(size), size)

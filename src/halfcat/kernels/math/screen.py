@@ -1,7 +1,8 @@
 """Compiled: bounds the scores of rows against queries from above, by products of small integers.
 
-A row is ``scale * (integers + errors)``, with errors of at most a half. Its product with a query is then at most
-``query.scale * (scale * (integers @ query.integers + query.slack) + norm * query.error)``; see ``Screen``.
+A row is ``scale * (integers + errors)``, with errors of at most a half. Its product with a query is then at
+most ``query.scale * (scale * (integers @ query.integers + query.slack) + norm * query.error)``.
+``ops.nearest`` prepares the queries.
 """
 
 from ctypes import Structure, c_int32
@@ -71,7 +72,7 @@ def _multiply_add(builder: ir.IRBuilder, width: int, total: ir.Value, a: ir.Valu
 
 
 def quantizer(kind: int, width: int) -> Any:
-    """Writes a row's integers, in whole vectors, and its ``RowTerms``. These are NaN if no bound can be had."""
+    """Writes a row's integers, in whole vectors, and its ``RowTerms``: NaN if no bound can be had."""
     element = ir.IntType(8 * KIND_WIDTHS[kind])
 
     @primitive

@@ -80,7 +80,7 @@ class Search(Structure):
         # the float32 that a row's bound has to reach, and a little less than its squared norm.
         *words("queries", "heaps", "locks", "floors", "squares"),
         *words("first", "width", "screen"),  # the first row's index; the integers' bytes, and their address
-        # Set by the builtin: the queries in a register, whether `width` may be 1, and the pairs that it scored.
+        # From the builtin: the queries in a register, whether `width` may be 1, and the pairs it scored.
         *words("lanes", "has_bytes"),
         ("scored", c_int64 * 1),
         *words("address", "row_step", "rows", "row_bytes", "panel", "task_rows", "status"),  # for its tasks
