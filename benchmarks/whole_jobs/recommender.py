@@ -72,6 +72,7 @@ def halfcat(folder):
 
     import halfcat as hc
 
+    hc.enable()
     return with_adagrad(folder, hc.optim, torch.float16)
 
 
@@ -82,6 +83,6 @@ JOB = Job(
         Way("one float16 table, Adagrad by hand", by_hand),
         Way("FBGEMM's fused float16 tables", with_fbgemm, needs="fbgemm_gpu"),
     ),
-    Way("float16 tables, `hc.optim.Adagrad`", halfcat),
+    Way("float16 tables, `hc.optim.Adagrad`, `hc.enable()`", halfcat),
     lambda result, usual: math.isclose(json.loads(result), json.loads(usual), rel_tol=0.01),
 )

@@ -249,6 +249,25 @@ def test_a_cpu_quota_limits_the_threads(version, root, files, expected, tmp_path
         control.thread_limit()
 
 
+@pytest.mark.parametrize(
+    ("mount", "name"),
+    [("cgroup2 cgroup2 rw", "memory.max"), ("cgroup cgroup rw,memory", "memory.limit_in_bytes")],
+)
+def test_a_containers_memory_limits_what_is_kept(mount, name, tmp_path, monkeypatch):
+    (tmp_path / "cgroup").write_text("0::/job\n4:memory:/job\n")
+    (tmp_path / "mountinfo").write_text(f"30 20 0:26 / {tmp_path} rw shared:4 - {mount}\n")
+    (tmp_path / "job").mkdir()
+    (tmp_path / name).write_text("40000000\n"), (tmp_path / "job" / name).write_text("max\n")
+    with monkeypatch.context() as patch:
+        patch.setattr(cores, "PROCESS", tmp_path)
+        patch.setattr(cores, "memory", cores.memory.__wrapped__)
+        with hc.options(delegate=False):
+            results = [hc.cat([np.ones(1 << 20)]) for _ in range(4)]
+            del results
+            assert 0 < control.pool.kept.bytes <= 10_000_000
+            patch.undo()
+
+
 def test_more_cores_than_the_team_has_room_for(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(cores, "usable", lambda places: 384)

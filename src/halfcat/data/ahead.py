@@ -41,8 +41,8 @@ class DiskWatch:
     """
 
     def __init__(self, source_bytes: int, row_bytes: float) -> None:
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if sys.platform == "linux" else 0
-        # Reading more than there is reveals a limit that is lower than the machine's memory.
+        memory = cores.memory() if sys.platform == "linux" else 0
+        # Reading more than there is reveals that other programs have the memory.
         self._patience = 0 if source_bytes > memory or row_bytes >= WINDOW_BYTES else source_bytes * 1.1
         self.should_request = False
 

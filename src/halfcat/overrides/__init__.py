@@ -1,7 +1,8 @@
 """``enable``: halfcat's kernels under the names that a program already calls.
 
-``operators`` changes torch's dispatcher, ``batches`` its DataLoader, and ``workers`` how processes are
-spawned. Each is installed when the program imports what it changes, which ``imports`` watches for.
+``operators`` changes torch's dispatcher, ``memory`` its allocator, ``batches`` its DataLoader, and
+``workers`` how processes are spawned. Each is installed when the program imports what it changes, which
+``imports`` watches for.
 """
 
 import warnings
@@ -64,9 +65,9 @@ _switch = switch.Switch(_install)
 def enable() -> switch.Handle:
     """Run torch's own joins, copies and DataLoader batches, and NumPy's half math, on halfcat's kernels.
 
-    Results and errors stay the same. It includes ``sparse.enable()``. torch may be imported before or after.
-    It holds for the whole process and its workers, until the handle's ``remove()`` or the end of its ``with``
-    block.
+    Large tensors get recycled memory. Results and errors stay the same. It includes ``sparse.enable()``.
+    torch may be imported before or after. It holds for the whole process and its workers, until the handle's
+    ``remove()`` or the end of its ``with`` block.
 
     >>> with hc.enable():
     ...     torch.cat([torch.ones(2), torch.zeros(1)])

@@ -20,6 +20,7 @@ from halfcat.core.status import COMPILING, OK
 from halfcat.jit.unit import Unit
 from halfcat.kernels import observation
 from halfcat.kernels.cpu import registry
+from halfcat.overrides import memory
 
 _hooks = Hooks()
 #: The address of each operator's hook, once they are linked.
@@ -69,6 +70,7 @@ def _link() -> None:
     addresses = [functions[operator.hook] for operator in OPERATORS]
     if not all(map(dispatcher.can_unwind, addresses)):
         raise RuntimeError("torch's exceptions could not pass through it")
+    memory.link()
     _hooks.load_now = id(loader.keep_forever(_load_now))
     _hooks.load_in_thread = ctypes.cast(loader.keep_forever(_load_in_thread), ctypes.c_void_p).value
     atexit.register(_stop_loading)
@@ -79,6 +81,8 @@ def _link() -> None:
 def _update_table() -> None:
     """An operator whose kernel another library has replaced, before or since, is left as it is."""
     with switch.lock:
+        if _addresses:
+            memory.turn(_is_wanted)
         for number, hook in enumerate(_addresses):
             kernel = dispatcher.kernels()[number]
             if _is_wanted and kernel.unboxed not in (0, hook):
@@ -89,7 +93,9 @@ def _update_table() -> None:
 
 
 def load(wait: bool) -> int:
-    status = dispatch.load(lambda: [*registry.UNITS, observation.UNIT, _hooks_unit()], _link, wait)
+    status = dispatch.load(
+        lambda: [*registry.UNITS, observation.UNIT, _hooks_unit(), memory.unit()], _link, wait
+    )
     _update_table()
     return status
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from halfcat import dispatch
 from halfcat.kernels.observation import COLLATION, COPY, HALF_MATH, JOIN, NUMPY_JOIN, observer
 from halfcat.running.tally import Counts, tally
+from halfcat.runtime.control import pool
 
 MOST_ROWS = 20
 #: Below this share of a run, even removing the work would go unnoticed.
@@ -76,7 +77,8 @@ def _verdict(rows: dict[tuple[str, int, str], Row], run: float) -> list[str]:
     in_numpy = sum(row.seconds for (_, _, work), row in rows.items() if work.startswith(_KINDS[NUMPY_JOIN]))
     lines = [f"Joins, copies, collation and half math took {seconds:.3f} s, {seconds / run:.1%} of the run."]
     if seconds + max(saved, 0) < SMALL_SHARE * run:
-        return [*lines, "halfcat will not help this program: its time goes elsewhere."]
+        verdict = "halfcat's kernels will not help" if pool.latest else "halfcat will not help"
+        return [*lines, f"{verdict} this program: its time goes elsewhere."]
     if saved >= 0.01 * run:
         lines.append(f"Without halfcat they would have taken about {seconds + saved:.3f} s.")
     else:
@@ -100,5 +102,9 @@ def show(elapsed: float) -> None:
         shutil.rmtree(tally.folder, ignore_errors=True)
     failures = [f"Calls may be missing, because {cause}." for cause in dispatch.failures]
     verdict = failures or _verdict(rows_with_calls, run)
+    if pool.latest:
+        verdict.append(
+            "Large tensors had recycled memory. To see what that saves, time the program both ways."
+        )
     lines = [f"\nhalfcat report: the program ran for {run:.2f} s", *_table(rows_with_calls, run), *verdict]
     print("\n".join(lines), file=sys.stderr)

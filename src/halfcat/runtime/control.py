@@ -11,6 +11,9 @@ from halfcat.runtime import cores, state, torch_probe
 #: What ``start`` links.
 UNITS = (Unit("halfcat.runtime.pool", "pool_unit"), Unit("halfcat.runtime.threads", "threads_unit"))
 
+#: The share of the memory that may be kept for reuse. Until it goes back, other libraries cannot have it.
+KEPT_SHARE = 1 / 4
+
 team, openmp, pool = state.Team(), state.OpenMP(), state.Pool()
 #: The addresses of the core's C functions, by name. Empty until ``start``.
 core: dict[str, int] = {}
@@ -20,7 +23,7 @@ _forked = False
 
 def _follow_settings() -> None:
     limit = settings.current.cache_bytes
-    pool.limit = sys.maxsize if limit == settings.AUTOMATIC else limit
+    pool.limit = int(cores.memory() * KEPT_SHARE) if limit == settings.AUTOMATIC else limit
     _trim(pool.limit)
     _set_thread_limit()
 

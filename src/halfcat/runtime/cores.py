@@ -1,4 +1,4 @@
-"""How many cores the process may keep busy: its CPU affinity, its cgroup's quota and ``OMP_NUM_THREADS``."""
+"""The cores and the memory that the process may use, by its affinity, its cgroups and ``OMP_NUM_THREADS``."""
 
 import ctypes
 import os
@@ -6,23 +6,24 @@ import re
 import sys
 from contextlib import suppress
 from functools import cache
+from itertools import product
 from pathlib import Path, PurePosixPath
 
 PROCESS = Path("/proc/self")
 _BINDING_VARIABLES = {"OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY"}
 
 
-def _cgroup_folders() -> list[Path]:
-    """The folders of the cgroups that can limit this process's CPU time: its own and those above it."""
+def _cgroup_folders(controller: str) -> list[Path]:
+    """The folders of the cgroups that can limit this process: its own and those above it."""
     groups = {}
     for line in (PROCESS / "cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
+        if not controllers or controller in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(path)
     folders = []
     for line in (PROCESS / "mountinfo").read_text(errors="replace").splitlines():
         _, _, _, root, mount_point, *_, kind, _, options = line.split(" ")
-        if kind in groups and (kind == "cgroup2" or "cpu" in options.split(",")):
+        if kind in groups and (kind == "cgroup2" or controller in options.split(",")):
             # A container's mount may begin below the root of the hierarchy.
             own = groups[kind].relative_to(root) if groups[kind].is_relative_to(root) else PurePosixPath()
             folders += [Path(mount_point, level) for level in (own, *own.parents)]
@@ -34,13 +35,24 @@ def quota() -> int | None:
     """The whole cores that the tightest CPU quota pays for, at least 1; or None if there is no quota."""
     limits = []
     with suppress(OSError, ValueError):
-        for folder in _cgroup_folders():
+        for folder in _cgroup_folders("cpu"):
             for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # version 2, version 1
                 with suppress(OSError, ValueError):  # "max" is no quota
                     time, period = map(int, " ".join((folder / name).read_text() for name in names).split())
                     if time > 0:
                         limits.append(max(time // period, 1))
     return min(limits, default=None)
+
+
+@cache
+def memory() -> int:
+    """The machine's bytes of memory, or the tightest limit of a cgroup."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with suppress(OSError, ValueError):
+        for folder, name in product(_cgroup_folders("memory"), ("memory.max", "memory.limit_in_bytes")):
+            with suppress(OSError, ValueError):  # "max" is no limit
+                limits.append(int((folder / name).read_text()))
+    return min(limits)
 
 
 def openmp_places() -> set[int]:

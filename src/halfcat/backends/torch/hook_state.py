@@ -55,6 +55,13 @@ SYMBOLS = {
 LOADING = 1
 
 
+class AllocatorState(Structure):
+    _fields_ = (
+        *words("original_allocate", "original_delete", "delete"),
+        *words("secret"),  # random, so that no data of the program's is taken for the mark of a block
+    )
+
+
 class Hooks(Structure):
     _fields_ = (
         # For each operator, torch's kernel and the functor that is its first argument.
