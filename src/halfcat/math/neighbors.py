@@ -21,8 +21,12 @@ QUERIES_AT_ONCE, RESULTS_AT_ONCE = 2048, 1 << 22
 BLOCK = 1 << 22
 
 
+def _squares(backend: Backend, vectors: Any) -> Any:
+    return backend.library.einsum("ij,ij->i", vectors, vectors)
+
+
 def _unit(backend: Backend, vectors: Any) -> Any:
-    norms = backend.library.sqrt((vectors * vectors).sum(1))[:, None]
+    norms = backend.library.sqrt(_squares(backend, vectors))[:, None]
     return vectors / (norms + (norms == 0))
 
 
@@ -34,7 +38,7 @@ def _search_by_library(backend: Backend, pieces: list[Any], queries: Any, k: int
         rows = backend.widen(block)
         cost = -(queries @ (_unit(backend, rows) if metric == COSINE else rows).T)
         if metric == EUCLIDEAN:
-            cost = library.sqrt(abs((queries * queries).sum(1)[:, None] + (rows * rows).sum(1) + 2 * cost))
+            cost = library.sqrt(abs(_squares(backend, queries)[:, None] + _squares(backend, rows) + 2 * cost))
         own = topk(backend.astype(cost, library.float32), min(k, len(rows)), largest=False)
         first, index = first + len(rows), own.indices + first
         best = topk(cat([*costs, own.values], 1), min(k, first), largest=False)

@@ -63,12 +63,12 @@ def _quantized(
     """
     (count, length), is_safe = queries.shape, (norms > 1 / SAFE_MAGNITUDE) & (norms < SAFE_MAGNITUDE)
     scale = np.where(is_safe, abs(queries).max(1) if width == 1 else norms, np.nan) / LIMITS[width]
-    scaled = queries / scale[:, None]
+    scaled = np.multiply(queries, 1 / scale[:, None], dtype=np.float32)
     scaled[~is_safe] = 0
     whole = np.rint(scaled)
     terms = {
-        "slack": np.ceil(abs(whole).sum(1) / 2).astype(np.int32),
-        "sum": whole.sum(1).astype(np.int32),
+        "slack": np.ceil(np.einsum("ij->i", abs(whole)) / 2).astype(np.int32),
+        "sum": np.einsum("ij->i", whole).astype(np.int32),
         "error": (_norms(scaled - whole) + tolerance * norms / scale).astype(np.float32),
         "scale": scale.astype(np.float32),
     }

@@ -56,7 +56,7 @@ from halfcat.runtime.posix import sched_yield
 #: Bytes of integers that stay in L1 while all the queries pass by.
 PANEL_BYTES = 16 * 1024
 #: Products in a task. Trades balance against its first panel, which is not prefetched.
-TASK_PRODUCTS = 1 << 24
+TASK_PRODUCTS, FEWEST_TASKS = 1 << 25, 16
 #: Products that take as long as an elementwise addition, and the queries that reading a row counts for.
 PRODUCTS_PER_ADDITION, READING = 8, 32
 MAGNITUDE, TERMS, TERMS_BYTES = 0x7FFFFFFF, len(QUERY_TERMS), sizeof(RowTerms)
@@ -144,47 +144,49 @@ def kernels_unit(kind: int) -> list[Any]:
     def task_of(width: int) -> Any:
         quantize, screen_one, screen_two = quantizer(kind, width), screener(width, 1), screener(width, 2)
 
+        @compiled
+        def search_panel(search: Search, integers: int, top: int, rows: int) -> int:
+            """Returns the number of pairs that it scored. The next panel is prefetched at an even pace."""
+            hits, scored, length, step = new_hits(), 0, search.length, search.row_step
+            size, terms = search.row_bytes, integers + search.panel * search.row_bytes
+            loads, steps = 2 * ceil_div(length, LANES), ceil_div(length * width, 4)
+            pace = ceil_div(ROWS * abs(step), ROWS * loads + steps * ceil_div(search.count, 2 * QUERIES))
+            ahead, metric, tolerance = (
+                search.address + (top + search.panel) * step,
+                search.metric,
+                search.tolerance,
+            )
+            for r in range(rows):
+                own, own_terms, row = (
+                    integers + r * size,
+                    terms + r * TERMS_BYTES,
+                    search.address + (top + r) * step,
+                )
+                quantize(own, own_terms, row, length, metric, tolerance, ahead, pace)
+                ahead += loads * pace
+            for query in range(0, search.count, 2 * QUERIES):
+                block = search.screen + udiv(query, QUERIES) * (TERMS + steps) * REGISTER_BYTES
+                floors = search.floors + 4 * query
+                for r in range(0, rows, ROWS):
+                    own, own_terms = integers + r * size, terms + r * TERMS_BYTES
+                    if search.count - query > QUERIES:
+                        found = screen_two(hits, own, size, own_terms, block, steps, floors, ahead, pace)
+                    else:
+                        found = screen_one(hits, own, size, own_terms, block, steps, floors, ahead, pace)
+                    scored += score(search, hits, top + r, imin(ROWS, rows - r), query) if found else 0
+                    ahead += steps * pace
+            return scored
+
         def task(address: int, number: int) -> int:
-            search, hits, scored = as_search(address), new_hits(), 0
-            panel, row_bytes, step = search.panel, search.row_bytes, search.row_step
-            scratch = malloc(CACHE_LINE + panel * (row_bytes + TERMS_BYTES))
+            search, scored = as_search(address), 0
+            scratch = malloc(CACHE_LINE + search.panel * (search.row_bytes + TERMS_BYTES))
             if scratch == 0:
                 search.status = NO_MEMORY
                 return 0
-            integers, steps = scratch + CACHE_LINE - 1 & -CACHE_LINE, ceil_div(search.length * width, 4)
-            terms, end = integers + panel * row_bytes, imin((number + 1) * search.task_rows, search.rows)
-            pace = ceil_div(ROWS * abs(step), steps * ceil_div(search.count, 2 * QUERIES))
-            for top in range(number * search.task_rows, end, panel):
-                rows, ahead = imin(panel, end - top), search.address + (top + panel) * step
-                for r in range(rows):
-                    row = search.address + (top + r) * step
-                    quantize(
-                        integers + r * row_bytes,
-                        terms + r * TERMS_BYTES,
-                        row,
-                        search.length,
-                        search.metric,
-                        search.tolerance,
-                    )
-                for query in range(0, search.count, 2 * QUERIES):
-                    block = search.screen + udiv(query, QUERIES) * (TERMS + steps) * REGISTER_BYTES
-                    for r in range(0, rows, ROWS):
-                        own, own_terms, floors = (
-                            integers + r * row_bytes,
-                            terms + r * TERMS_BYTES,
-                            search.floors + 4 * query,
-                        )
-                        if search.count - query > QUERIES:
-                            found = screen_two(
-                                hits, own, row_bytes, own_terms, block, steps, floors, ahead, pace
-                            )
-                        else:
-                            found = screen_one(
-                                hits, own, row_bytes, own_terms, block, steps, floors, ahead, pace
-                            )
-                        ahead += steps * pace
-                        if found:
-                            scored += score(search, hits, top + r, imin(ROWS, rows - r), query)
+            integers = scratch + CACHE_LINE - 1 & -CACHE_LINE
+            end = imin((number + 1) * search.task_rows, search.rows)
+            for top in range(number * search.task_rows, end, search.panel):
+                scored += search_panel(search, integers, top, imin(search.panel, end - top))
             atomic_add(search.scored, scored)
             free(scratch)
             return 0
@@ -210,9 +212,8 @@ def nearest(job: Call, args: Any, count: int) -> int:
         search.row_bytes = search.width * LANES * (ceil_div(search.length, LANES) + 1)
         search.panel = ROWS * ceil_div(PANEL_BYTES, ROWS * search.row_bytes)
         products = search.length * (search.count + READING)
-        search.task_rows = search.panel * imax(
-            udiv(imin(udiv(TASK_PRODUCTS, products), search.rows >> 3), search.panel), 1
-        )
+        wanted = imin(udiv(TASK_PRODUCTS, products), udiv(search.rows, FEWEST_TASKS))
+        search.task_rows = search.panel * imax(udiv(wanted, search.panel), 1)
         task = job.kernel.second if search.width == 1 else job.kernel.main
         work = udiv(search.rows * products, PRODUCTS_PER_ADDITION)
         run_parallel(task, address_of(search), ceil_div(search.rows, search.task_rows), work)

@@ -17,7 +17,7 @@ from halfcat.jit.system import emit_prefetch
 from halfcat.jit.target import cpu
 from halfcat.kernels.math.state import COSINE, EUCLIDEAN, LIMITS, QUERY_TERMS, SAFE_MAGNITUDE
 from halfcat.kernels.simd.halves import widen
-from halfcat.kernels.simd.lanes import add_lanes, spans
+from halfcat.kernels.simd.lanes import Span, add_lanes, spans
 from halfcat.kernels.simd.vectors import (
     LANES,
     REGISTER_BYTES,
@@ -72,16 +72,26 @@ def _multiply_add(builder: ir.IRBuilder, width: int, total: ir.Value, a: ir.Valu
 
 
 def quantizer(kind: int, width: int) -> Any:
-    """Writes a row's integers, in whole vectors, and its ``RowTerms``: NaN if no bound can be had."""
+    """Writes a row's integers, in whole vectors, and its ``RowTerms``: NaN if no bound can be had.
+
+    It reads the row twice, and for each vector prefetches ``ahead``, which then moves on by ``pace``.
+    """
     element = ir.IntType(8 * KIND_WIDTHS[kind])
 
     @primitive
     def quantize(builder: ir.IRBuilder, target: Any, terms: Any, row: Any, count: Any, *rest: Any) -> None:
         metric, tolerance = rest[0], builder.bitcast(builder.trunc(rest[1], INT), SINGLE)
+        ahead, pace = Variable(builder, rest[2]), rest[3]
+
+        def read(span: Span) -> ir.Value:
+            emit_prefetch(builder, ahead.get())
+            ahead.set(builder.add(ahead.get(), pace))
+            return span.load(row, element)
+
         squares = Variable(builder, splat(floats(LANES), 0))
         highest = Variable(builder, splat(ir.VectorType(element, LANES), 0))
         for span in spans(builder, count):
-            values = widen(builder, raw := span.load(row, element), kind)
+            values = widen(builder, raw := read(span), kind)
             squares.set(lanewise(builder, "fmuladd", values, values, squares.get()))
             magnitudes = builder.and_(raw, splat(raw.type, (1 << element.width - 1) - 1))
             highest.set(lanewise(builder, "umax", highest.get(), magnitudes))
@@ -93,9 +103,7 @@ def quantizer(kind: int, width: int) -> Any:
         factor = repeated(builder, builder.fdiv(SINGLE(LIMITS[width]), size))
         rounder = splat(floats(LANES), ROUNDER + BYTE_BIAS * (width == 1))
         for span in spans(builder, count):
-            moved = lanewise(
-                builder, "fmuladd", widen(builder, span.load(row, element), kind), factor, rounder
-            )
+            moved = lanewise(builder, "fmuladd", widen(builder, read(span), kind), factor, rounder)
             whole = builder.trunc(builder.bitcast(moved, integers(4, LANES)), integers(width, LANES))
             store(builder, span.address(target, whole.type.element), whole)
 
