@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import subprocess
 import sys
 import textwrap
@@ -41,6 +42,38 @@ def test_another_sitecustomize_still_runs(tmp_path):
     assert run(tmp_path, RUN, code, "program.py", PYTHONPATH=path)[1].endswith(
         f"customized\n{tmp_path}/site/sitecustomize.py\n"
     )
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("options", [[], ["--report"]])
+def test_a_program_whose_workers_alone_use_numpy(tmp_path, method, options):
+    code = f"""\
+        import multiprocessing.managers, sys
+        def work():
+            import numpy as np
+            np.concatenate([np.ones(9)])
+            print("halfcat.ufuncs" in sys.modules)
+        if __name__ == "__main__":
+            print("numpy" in sys.modules, flush=True)  # so OMP_NUM_THREADS can still be set
+            worker = multiprocessing.get_context("{method}").Process(target=work)
+            worker.start()
+            worker.join()
+    """
+    status, printed, report = run(tmp_path, RUN, code, *options, "program.py")
+    assert (status, printed) == (0, "False\nTrue\n")
+    assert bool(re.search("program.py:4 +NumPy join in workers", report)) == bool(options)
+
+
+def test_a_report_after_ctrl_c_in_a_folder_that_is_gone(tmp_path):
+    code = """\
+        import os, tempfile, numpy as np
+        with tempfile.TemporaryDirectory() as folder:
+            os.chdir(folder)
+            np.concatenate([np.ones(9)])
+            raise KeyboardInterrupt
+    """
+    status, _, report = run(tmp_path, RUN, code, "--report", "program.py")
+    assert status == -signal.SIGINT and "\nprogram.py:4  NumPy join" in report
 
 
 def test_a_report_on_a_program_that_gains_nothing(tmp_path):

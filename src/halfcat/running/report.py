@@ -58,11 +58,11 @@ def _size(nbytes: int) -> str:
     return f"{nbytes / 1000**power:.3g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
-def _table(rows: dict[tuple[str, int, str], Row], run: float) -> list[str]:
+def _table(rows: dict[tuple[str, int, str], Row], run: float, folder: str) -> list[str]:
     ranked = sorted(rows.items(), key=lambda item: -item[1].seconds - (item[1].saved or 0))
     lines = [["line", "work", "calls", "bytes", "seconds", "share", "taken", "saved"]]
     for (file, line, work), row in ranked[:MOST_ROWS]:
-        lines.append([f"{file.removeprefix(os.getcwd() + os.sep)}:{line}", work, *row.cells(run)])
+        lines.append([f"{file.removeprefix(folder + os.sep)}:{line}", work, *row.cells(run)])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     texts = [
         "  ".join(cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(cells))
@@ -88,7 +88,8 @@ def _verdict(rows: dict[tuple[str, int, str], Row], run: float) -> list[str]:
     return lines
 
 
-def show(elapsed: float) -> None:
+def show(elapsed: float, folder: str) -> None:
+    """Files are named from ``folder``, in which the program started."""
     observer.enter = 0
     rows: defaultdict[tuple[str, int, str], Row] = defaultdict(Row)
     own, workers = dict(tally.counts), tally.of_workers()
@@ -106,5 +107,6 @@ def show(elapsed: float) -> None:
         verdict.append(
             "Large tensors had recycled memory. To see what that saves, time the program both ways."
         )
-    lines = [f"\nhalfcat report: the program ran for {run:.2f} s", *_table(rows_with_calls, run), *verdict]
+    table = _table(rows_with_calls, run, folder)
+    lines = [f"\nhalfcat report: the program ran for {run:.2f} s", *table, *verdict]
     print("\n".join(lines), file=sys.stderr)

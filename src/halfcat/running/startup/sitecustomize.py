@@ -31,11 +31,13 @@ def _load_imports() -> Any:
 
 
 def _start(reports: bool) -> None:
-    started, pid = time.perf_counter(), os.getpid()
+    started, pid, folder = time.perf_counter(), os.getpid(), os.getcwd() if reports else ""
 
     def turn_on() -> None:
         watcher.stop()
-        if reports:
+        if reports and os.getpid() == pid:
+            # Imported at exit, its dataclasses would make Python forget that it is ending for a Ctrl-C.
+            import_module("halfcat.running.report")
             import_module("halfcat.running.observing").start()
         else:
             import_module("halfcat.overrides").enable()
@@ -44,10 +46,12 @@ def _start(reports: bool) -> None:
         seconds = time.perf_counter() - started
         if os.getpid() == pid:
             watcher.stop()
-            import_module("halfcat.running.report").show(seconds)
+            import_module("halfcat.running.report").show(seconds, folder)
 
-    # A program without NumPy may still spawn workers that have it.
-    watcher = _load_imports().ImportWatcher(dict.fromkeys(("numpy", "multiprocessing.spawn"), turn_on))
+    # A program without NumPy may start workers that have it. These are imported as the first one starts.
+    starters = ("popen_fork",) if reports else ("popen_spawn_posix", "popen_forkserver")
+    names = ("numpy", *(f"multiprocessing.{name}" for name in starters))
+    watcher = _load_imports().ImportWatcher(dict.fromkeys(names, turn_on))
     watcher.start()
     if reports:
         atexit.register(report)
