@@ -1,3 +1,4 @@
+import gc
 from collections import UserDict
 
 import pytest
@@ -7,6 +8,13 @@ import halfcat as hc
 from halfcat.backends.numpy.backend import NUMPY
 from halfcat.backends.torch.backend import TORCH
 from halfcat.core.status import UNAVAILABLE
+
+
+@pytest.fixture(autouse=True, scope="module")
+def frozen_heap():
+    """Without it, each full collection spends half a second on the objects of torch and other libraries."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(params=BACKENDS.values(), ids=list(BACKENDS))

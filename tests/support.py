@@ -55,7 +55,9 @@ class Torch:
 
     @staticmethod
     def from_bytes(raw, dtype):
-        return torch.tensor(raw).view(getattr(torch, dtype)) if raw.size else Torch.array([], dtype)
+        result = torch.empty(raw.size // np.dtype(dtype).itemsize, dtype=getattr(torch, dtype))
+        ctypes.memmove(result.data_ptr(), np.ascontiguousarray(raw).ctypes, raw.size)
+        return result
 
     @staticmethod
     def array(values, dtype="float16"):
@@ -73,11 +75,13 @@ def as_numpy(x):
     """The same elements in a row-major NumPy array."""
     if not isinstance(x, torch.Tensor):
         return np.array(x, order="C")
-    flat = x.detach().resolve_conj().resolve_neg().clone(memory_format=torch.contiguous_format).reshape(-1)
-    raw = (
-        torch.empty(flat.shape, dtype=flat.dtype).copy_(flat).view(torch.uint8).numpy() if x.numel() else b""
-    )
-    return np.frombuffer(raw, str(x.dtype).removeprefix("torch.")).reshape(x.shape)
+    dtype = str(x.dtype).removeprefix("torch.")
+    if not x.numel():
+        return np.empty(x.shape, dtype)
+    # The copy resolves conjugate and negated views.
+    flat = torch.empty(x.numel(), dtype=x.dtype)
+    flat.view(x.shape).copy_(x.detach())
+    return flat.view(torch.uint8).numpy().view(dtype).reshape(x.shape)
 
 
 def strides_of(x):
@@ -95,14 +99,16 @@ def assert_same(got, expected, *, any_nan=False):
         with np.errstate(invalid="ignore"):
             compared = ~(np.isnan(got) & np.isnan(expected))
         got, expected = got[compared], expected[compared]
-    np.testing.assert_array_equal(got.reshape(-1).view(np.uint8), expected.reshape(-1).view(np.uint8))
+    got, expected = got.reshape(-1).view(np.uint8), expected.reshape(-1).view(np.uint8)
+    if not np.array_equal(got, expected):  # which takes a tenth of the time
+        np.testing.assert_array_equal(got, expected)
 
 
 def dense(rng, backend, shape, dtype="float16"):
     """Random bits, so every kind of value occurs."""
-    raw = rng.integers(
-        0, 2 if dtype == "bool" else 256, math.prod(shape) * np.dtype(dtype).itemsize, np.uint8
-    )
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = rng.integers(0, 1 << 32, -(-nbytes // 4), np.uint32).view(np.uint8)[:nbytes]
+    raw = raw >> 7 if dtype == "bool" else raw
     return backend.from_bytes(raw, dtype).reshape(shape)
 
 

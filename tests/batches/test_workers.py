@@ -394,6 +394,7 @@ def test_a_killed_worker_is_reported_and_its_batches_stay_readable():
     try:
         worker.kill()
         worker.join()
+        batches._timeout = 0.1  # how long torch waits before it looks for dead workers
         with pytest.raises(RuntimeError, match="DataLoader worker"):
             list(batches)
     finally:

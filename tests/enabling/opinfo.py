@@ -6,6 +6,7 @@ It is a program of its own, because importing them changes torch's settings.
 import json
 import warnings
 
+import numpy as np
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves
@@ -30,6 +31,12 @@ def leave(taken, nanoseconds):
     return 0
 
 
+def bits(x):
+    """Read without torch's copies, and with one NaN for all."""
+    values = np.array(x.tolist())
+    return np.where(np.isnan(values), np.nan, values).tobytes()
+
+
 def outcome(op, sample):
     """The results and gradients, with their layouts; or the error."""
     try:
@@ -44,7 +51,7 @@ def outcome(op, sample):
             ]
     except Exception as error:
         return type(error), str(error)
-    return [(x.dtype, x.shape, x.stride(), x.requires_grad, repr(x.tolist())) for x in results]
+    return [(x.dtype, x.shape, x.stride(), x.requires_grad, bits(x)) for x in results]
 
 
 def main():
