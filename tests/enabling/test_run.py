@@ -107,7 +107,7 @@ def test_a_report_by_source_line(tmp_path):
     rows = [re.split(r"\s{2,}", line) for line in report.splitlines() if line.startswith("program.py")]
     assert {(*row[:4], row[6]) for row in rows} >= {
         ("program.py:6", "join", "5", "5.24 MB", "yes"),
-        ("program.py:7", "copy", "5", "2.62 MB", "no"),
+        ("program.py:7", "copy", "5", "10.5 MB", "no"),
         ("program.py:8", "half math", "5", "500 kB", "yes"),
         ("program.py:9", "NumPy join", "5", "1 MB", "no"),
         ("program.py:10", "collation", "4", "524 kB", "yes"),

@@ -22,32 +22,14 @@ class Operator(NamedTuple):
 
 
 _TENSOR_LIST = "RKN3c108IListRefINS_6TensorEEE"
-_OPTIONS = (
-    "RKNS_6TensorESt8optionalIN3c1010ScalarTypeEES{0}_INS{1}_6LayoutEES{0}_INS{1}_6DeviceEES{0}_IbE{2}"
-    "S{0}_INS{1}_12MemoryFormatEE"
-)
-COPY_SYMBOL = "_ZN2at4_ops5copy_4callERNS_6TensorERKS2_b"
-#: ``stack``, ``contiguous``, ``reshape``, ``to``, ``repeat``, ``pad`` and assignment all end in these.
+#: ``stack``, ``clone``, ``contiguous``, ``reshape``, ``to``, ``repeat`` and assignment all end in these.
 OPERATORS = (
     Operator("cat", "", "cat", JOIN, True, f"_ZN2at4_ops3cat4callE{_TENSOR_LIST}l"),
     Operator("cat", "out", "cat_out", JOIN, False, f"_ZN2at4_ops7cat_out4callE{_TENSOR_LIST}lRS4_"),
-    Operator("copy_", "", "copy", COPY, False, COPY_SYMBOL),
-    Operator(
-        "clone",
-        "",
-        "clone",
-        COPY,
-        True,
-        "_ZN2at4_ops5clone4callERKNS_6TensorESt8optionalIN3c1012MemoryFormatEE",
-    ),
-    Operator(
-        "_to_copy", "", "to_copy", COPY, True, "_ZN2at4_ops8_to_copy4callE" + _OPTIONS.format(5, 6, "b")
-    ),
+    Operator("copy_", "", "copy", COPY, False, "_ZN2at4_ops5copy_4callERNS_6TensorERKS2_b"),
 )
 #: What the hooks use of torch besides ``internals.FUNCTIONS``, under the names that they know it by.
 SYMBOLS = {
-    "copy_": COPY_SYMBOL,
-    "empty_like": "_ZN2at6native10empty_likeE" + _OPTIONS.format(4, 5, ""),
     "is_profiling_memory": "_ZN3c1022memoryProfilingEnabledEv",
     "undefined": "_ZN3c1019UndefinedTensorImpl10_singletonE",
 }

@@ -13,7 +13,7 @@ from typing import Any
 from halfcat.backends.copier import CPU_ENGINE, new_request, new_table, table_copier, the_settings
 from halfcat.backends.natives import Natives
 from halfcat.backends.torch.hook_state import LOADING, OPERATORS, Hooks
-from halfcat.backends.torch.native import arrange, delete, shim, take, tensor_access, the_dtypes
+from halfcat.backends.torch.native import arrange, delete, shim, tensor_access, the_dtypes
 from halfcat.backends.torch.offsets import Offsets
 from halfcat.core.build import kind_of, new_axes, new_view
 from halfcat.core.modes import CAT, CUT
@@ -36,10 +36,8 @@ LONG_RUN_BYTES = 64
 DESCRIBED = 1 << 20
 #: torch's number for bool. Its copies turn every nonzero byte into 1, and halfcat's would keep the byte.
 BOOL = 11
-#: The most arguments of a kernel. On x86-64, a function may take or be given more than its caller knows of.
-ARGUMENTS = 10
-#: In a ``std::optional`` of a one-byte type, the bits of the value and of the flag that says there is one.
-VALUE, ENGAGED = 0xFF, 0xFF00
+#: The arguments of each kernel, with the address of its result.
+ARGUMENTS = 5
 UNBOXED = 0
 
 
@@ -51,7 +49,6 @@ class TensorList(Structure):
 
 as_list, new_list, new_arguments = pointer_to(TensorList), on_stack(TensorList), on_stack(c_int64, ARGUMENTS)
 the_hooks, undefined_tensor = symbol("halfcat_torch_hooks", Hooks), symbol("halfcat_torch_undefined")
-empty_like, dispatch_copy = shim("empty_like", 64), shim("copy_", 64)
 is_profiling_memory = shim("is_profiling_memory", 8)
 run_tasks_nogil, start_thread = extern("halfcat_run_tasks_nogil"), extern("PyThread_start_new_thread")
 nothing = primitive(lambda *_: None)
@@ -146,20 +143,14 @@ def is_torch_as_fast(target: View, source: View, nbytes: int) -> bool:
     return is_cheap and run_bytes >= LONG_RUN_BYTES
 
 
-@compiled
-def is_nonzero(optional: int) -> bool:
-    return optional & ENGAGED != 0 and optional & VALUE != 0
-
-
 def _hook(number: int, bytes_of: Any, attempt: Any) -> Any:
     """``attempt(result, arguments)`` returns what the kernel does, or 0 to leave the call to torch."""
     operator = OPERATORS[number]
     kind, functor_at = operator.kind, int(operator.allocates)
 
-    def kernel(a: int, b: int, c: int, d: int, e: int, f: int, g: int, h: int, i: int, j: int) -> int:
+    def kernel(a: int, b: int, c: int, d: int, e: int) -> int:
         hooks, given, visit = the_hooks(), new_arguments(), address_of(new_visit())
         given[0], given[1], given[2], given[3], given[4] = a, b, c, d, e
-        given[5], given[6], given[7], given[8], given[9] = f, g, h, i, j
         arguments, observed = words_at(address_of(given) + 8 * (functor_at + 2)), the_observer().enter
         known = given[functor_at] == hooks.functors[number]  # proves the calling convention
         nbytes = bytes_of(arguments, observed) if known else 0
@@ -169,7 +160,7 @@ def _hook(number: int, bytes_of: Any, attempt: Any) -> Any:
         result = attempt(a, arguments) if allowed else 0
         taken = 1 if result else 0
         if not taken:
-            result = call(hooks.originals[number], a, b, c, d, e, f, g, h, i, j)
+            result = call(hooks.originals[number], a, b, c, d, e)
         end(visit, taken)
         return result
 
@@ -179,7 +170,7 @@ def _hook(number: int, bytes_of: Any, attempt: Any) -> Any:
 
 def hooks_unit(found: Sequence[int]) -> list[Any]:
     offsets = Offsets(*found)
-    read, allocate, give_block, prefetch_impls = tensor_access(offsets)
+    read, allocate, prefetch_impls = tensor_access(offsets)
     numel_at, dtype_at = offsets.dtype - 1, offsets.dtype
 
     @compiled
@@ -264,43 +255,9 @@ def hooks_unit(found: Sequence[int]) -> list[Any]:
         item[0], pieces.items, pieces.size, pieces.tag = address_of(source), address_of(item), 1, UNBOXED
         return arguments[0] if join(pieces, outermost_axis(target), CAT | DESCRIBED, impl) else 0
 
-    @compiled
-    def copy_to_pool(result: int, tensor: int, dtype: int, memory_format: int) -> int:
-        """torch's own steps for a new copy, but in recycled memory. Both options are ``std::optional``s."""
-        view, dtypes, impl = new_view(), the_dtypes(), words_at(tensor)[0]
-        if read(impl, view, 0) != OK:
-            return 0
-        code = dtypes.by_number[dtype & VALUE] if dtype & ENGAGED else view.dtype_code
-        # With these dtypes the copy cannot throw, which would leak the result.
-        if code != view.dtype_code and not dtypes.accepted[kind_of(code)] >> kind_of(view.dtype_code) & 1:
-            return 0
-        nbytes = unprofiled_pooled_bytes(words_at(impl)[numel_at] * (code & WIDTH_MASK))
-        if nbytes == 0:
-            return 0
-        empty_like(result, tensor, dtype, 0, 0, 0, memory_format)
-        block = take(nbytes) if read(words_at(result)[0], view, 0) == OK else 0
-        if block:
-            give_block(words_at(result)[0], block, nbytes)
-        dispatch_copy(result, tensor, 0)
-        return result
-
-    @compiled
-    def clone(result: int, arguments: Any) -> int:
-        """``(tensor, memory_format)``"""
-        return copy_to_pool(result, arguments[0], 0, arguments[1])
-
-    @compiled
-    def to_copy(result: int, arguments: Any) -> int:
-        """``(tensor, dtype, layout, device, pin_memory, non_blocking, memory_format)``"""
-        device = (
-            arguments[3] & VALUE | arguments[3] >> 8 & ENGAGED
-        )  # without its index; CPU and strided are 0
-        if is_nonzero(arguments[2]) or is_nonzero(device) or is_nonzero(arguments[4]):
-            return 0
-        return copy_to_pool(result, arguments[0], arguments[1], arguments[6])
-
-    attempts = {"cat": cat, "cat_out": cat_out, "copy": copy, "clone": clone, "to_copy": to_copy}
-    return [
-        _hook(number, bytes_of_join if "cat" in operator.hook else bytes_of_copy, attempts[operator.hook])
-        for number, operator in enumerate(OPERATORS)
-    ]
+    attempts = {
+        "cat": (bytes_of_join, cat),
+        "cat_out": (bytes_of_join, cat_out),
+        "copy": (bytes_of_copy, copy),
+    }
+    return [_hook(number, *attempts[operator.hook]) for number, operator in enumerate(OPERATORS)]

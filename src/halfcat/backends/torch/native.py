@@ -129,8 +129,6 @@ class TensorAccess(NamedTuple):
     read: Any
     #: ``(dtype_code, rank, sizes, strides, pooled_bytes)``: the shim's handle of a new tensor, or 0.
     allocate: Any
-    #: ``(impl, block, nbytes)``: gives a tensor that nobody has seen a block of the pool for its memory.
-    give_block: Any
     #: ``(near, far)``: prefetches the storage of one and the fields of the other. Either may be 0.
     prefetch_impls: Any
 
@@ -172,6 +170,7 @@ def tensor_access(offsets: Offsets) -> TensorAccess:
 
     @compiled
     def give_block(impl: int, block: int, nbytes: int) -> None:
+        """Give a tensor that nobody has seen a block of the pool for its memory."""
         storage = words_at(words_at(impl)[storage_at])
         if storage[context_at]:
             call(storage[deleter_at], storage[context_at])
@@ -204,7 +203,7 @@ def tensor_access(offsets: Offsets) -> TensorAccess:
             prefetch(words_at(near)[storage_at] + 16)
             prefetch(words_at(near)[storage_at] + 64)
 
-    return TensorAccess(read, allocate, give_block, prefetch_impls)
+    return TensorAccess(read, allocate, prefetch_impls)
 
 
 @compiled
@@ -216,7 +215,7 @@ def impl_of(tensor: int) -> int:
 
 def natives(*found: int) -> Natives:
     offsets = Offsets(*found)
-    read, allocate, _, prefetch_impls = tensor_access(offsets)
+    read, allocate, prefetch_impls = tensor_access(offsets)
     key_set, normal_keys, inference_keys = offsets.key_set, offsets.normal_keys, offsets.inference_keys
 
     @compiled
