@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import weakref
 from contextlib import suppress
 from typing import Any
 
@@ -88,10 +89,11 @@ def join_and_release(arrays: list[Any], dim: int, dtype: Any) -> Any:
                 first -= 1
                 start -= extents[first]
             call(JOINS[CAT], backend, result[(*before, slice(start, end))], (arrays[first:], axis, None))
-            sizes = [x.nbytes for x in arrays[first:]]
+            released = [(weakref.ref(x), x.nbytes) for x in arrays[first:]]
             del arrays[first:]
             end = start
-            _reclaim(sizes, claimed)
+            if sizes := [nbytes for alive, nbytes in released if alive() is None]:
+                _reclaim(sizes, claimed)
     except BaseException:  # an interrupt: views of the result stand in for the inputs that are gone
         start = sum(extents[: len(arrays)])
         for extent in extents[len(arrays) :]:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from itertools import chain, islice
 from time import perf_counter, process_time, thread_time
 from typing import Any, NamedTuple
 
@@ -88,11 +89,14 @@ def read_in_turn(
 
     ``ahead`` says whether to use a thread, or is None to go by the timings. ``prepare`` is its first call.
     """
-
-    jobs, pace, process = iter(jobs), _Pace(), os.getpid()
+    jobs = iter(jobs)
+    opening = [*islice(jobs, 2)]
+    if len(opening) < 2:  # there is nothing to read ahead
+        yield from map(read, opening)
+        return
+    job, jobs, pace, process = opening[0], chain(opening[1:], jobs), _Pace(), os.getpid()
     pool = ThreadPoolExecutor(1, "halfcat-loader", prepare)  # which starts with its first job
     coming: Future[_Reading] | None = None
-    job = next(jobs, None)
     try:
         while job is not None:
             if os.getpid() != process:  # a forked child has the pool, but not its thread

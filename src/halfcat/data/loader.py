@@ -125,8 +125,9 @@ class Loader:
         (rows, batches), size, batcher = self._share(), self.batch_size, self._batcher
         most = max(int(min(GROUP_BYTES // (batcher.row_bytes * size + 1), GROUP_ARRAYS // batcher.width)), 1)
         regular = batches - (rows == (batches - 1) * size)
-        # A short first group tells early whether the rows are on a disk.
-        starts = chain([first], range(first + max(most // 16, 1), regular, most), [regular])
+        # A short first group tells early whether a large source is on a disk.
+        opening = max(most // 16, 1) if batcher.source_bytes > GROUP_BYTES else most
+        starts = chain([first], range(first + opening, regular, most), [regular])
         for start, end in pairwise(starts) if first < regular else ():
             yield start * size, min(end * size, rows - (batches - regular))
         if first <= regular < batches:

@@ -15,7 +15,7 @@ from halfcat.kernels.cpu.choice import kernel_at, the_kernels
 from halfcat.kernels.cpu.copy import casts
 from halfcat.kernels.cpu.copy.lines import along_rows
 from halfcat.kernels.cpu.state import CONVERT, FIRST, SECOND, THIRD, CopyBlock, Job
-from halfcat.kernels.gather.state import ColumnPlan, Source
+from halfcat.kernels.gather.state import ROWS, ColumnPlan, Source
 from halfcat.kernels.math.gather_scatter import fetch
 from halfcat.kernels.simd.vectors import integers, load, store_all
 
@@ -23,6 +23,8 @@ from halfcat.kernels.simd.vectors import integers, load, store_all
 TASK_ROWS = 1024
 #: A long run is copied in steps of this many elements, between which more of the rows ahead is fetched.
 STEP_ELEMENTS = 512
+#: A strided item of up to this many elements is copied one element at a time, and a larger one by a job.
+SMALL_ELEMENTS = 128
 
 
 class ItemCopy(Structure):
@@ -69,6 +71,13 @@ def target_bytes(column: ColumnPlan) -> int:
 
 
 @compiled
+def has_small_items(column: ColumnPlan) -> bool:
+    source, width = column.source, column.source.dtype_code & WIDTH_MASK
+    is_word = width <= 8 and width & width - 1 == 0
+    return column.role == ROWS and source.strided != 0 and source.elements <= SMALL_ELEMENTS and is_word
+
+
+@compiled
 def plan_item(column: ColumnPlan, copy: ItemCopy) -> int:
     """Returns 0, or the key of a kernel that is not loaded."""
     source, job, table, piece, layout = column.source, copy.job, copy.table, copy.piece, copy.layout
@@ -90,7 +99,7 @@ def plan_item(column: ColumnPlan, copy: ItemCopy) -> int:
 def find_kernels(column: ColumnPlan, narrow_casts: Any) -> int:
     """Returns 0, or the status that asks for a kernel."""
     source = column.source
-    if source.strided:
+    if source.strided and not has_small_items(column):
         return UNSUPPORTED_CAST if column.slot else plan_item(column, new_item_copy())
     if column.slot:
         column.convert = narrow_casts[column.slot]

@@ -1,28 +1,31 @@
 """Compiled: fills the rows of one ``Task``, on any thread."""
 
 import mmap
-from ctypes import c_uint8
+from ctypes import c_int64, c_uint8, c_uint16, c_uint32, sizeof
 from typing import Any
 
 from llvmlite import ir
 
+from halfcat.core.table import WIDTH_MASK
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to, primitive, words_at
-from halfcat.jit.system import extern, imin, memcpy, select, udiv
+from halfcat.jit.system import extern, imin, memcpy, prefetch, select, udiv
 from halfcat.kernels.cpu.copy.runs import move_line
 from halfcat.kernels.gather.items import (
+    SMALL_ELEMENTS,
     ItemCopy,
     convert,
     copy_item,
     copy_items,
     fetch_ahead,
+    has_small_items,
     locate,
     new_item_copy,
     plan_item,
     source_bytes,
     target_bytes,
 )
-from halfcat.kernels.gather.state import FILL_BYTES, LABELS, MASK, POSITIONS, ROWS, Span, Task
+from halfcat.kernels.gather.state import FILL_BYTES, LABELS, MASK, POSITIONS, ROWS, Source, Span, Task
 from halfcat.kernels.math.gather_scatter import (
     INDEX,
     SOURCE,
@@ -42,7 +45,7 @@ ANY_ADDRESS = 2**63 - 1
 PAGE, WILL_NEED, WORD_LANES = mmap.PAGESIZE, mmap.MADV_WILLNEED, 8
 
 as_task, as_span = pointer_to(Task), pointer_to(Span)
-new_stage = on_stack(c_uint8, STAGE_BYTES)
+new_stage, new_offsets = on_stack(c_uint8, STAGE_BYTES), on_stack(c_int64, SMALL_ELEMENTS)
 advise = extern("madvise")
 
 
@@ -125,6 +128,57 @@ def fill_together(task: Task, copy: ItemCopy) -> int:
     return flags
 
 
+def _element_gatherer(element: Any) -> Any:
+    at, width = pointer_to(element), sizeof(element)
+
+    @compiled
+    def gather_elements(target: int, starts: Any, count: int, offsets: Any, elements: int) -> None:
+        for i in range(count):
+            item, start = at(target + i * elements * width), starts[i]
+            for k in range(elements):
+                item[k] = at(start + offsets[k])[0]
+
+    return gather_elements
+
+
+_gather_1, _gather_2, _gather_4, _gather_8 = map(_element_gatherer, (c_uint8, c_uint16, c_uint32, c_int64))
+
+
+@compiled
+def list_offsets(source: Source, offsets: Any) -> None:
+    """Where each element of an item lies, in row-major order."""
+    offsets[0], known = 0, 1
+    for d in range(source.rank - 1, -1, -1):
+        for k in range(known, known * source.sizes[d]):
+            offsets[k] = offsets[k - known] + source.strides[d]
+        known *= source.sizes[d]
+
+
+@compiled
+def fill_by_elements(task: Task, copy: ItemCopy) -> int:
+    """For strided items that are too small to be worth a job each."""
+    column, offsets, stage, flags = task.column, new_offsets(), address_of(new_stage()), 0
+    elements, width = column.source.elements, column.source.dtype_code & WIDTH_MASK
+    stretch = udiv(STAGE_BYTES, elements * width)
+    list_offsets(column.source, offsets)
+    for first in range(0, task.count, stretch):
+        count, target = imin(stretch, task.count - first), task.target + first * target_bytes(column)
+        to, starts = stage if column.convert else target, words_at(address_of(copy.starts) + 8 * first)
+        for i in range(count):
+            prefetch(starts[i])
+        if width == 1:
+            _gather_1(to, starts, count, offsets, elements)
+        elif width == 2:
+            _gather_2(to, starts, count, offsets, elements)
+        elif width == 4:
+            _gather_4(to, starts, count, offsets, elements)
+        else:
+            _gather_8(to, starts, count, offsets, elements)
+        if column.convert:
+            flags |= convert(column, target, stage, count * elements)
+    return flags
+
+
 @compiled
 def fill_one_by_one(task: Task, copy: ItemCopy) -> int:
     flags = 0
@@ -157,6 +211,10 @@ def fill_ragged(task: Task, copy: ItemCopy) -> int:
 def gather_task(tasks: int, number: int) -> int:
     task, copy = as_task(tasks)[number], new_item_copy()
     column = task.column
+    if has_small_items(column):
+        find_runs(task, copy)
+        task.flags = fill_by_elements(task, copy)
+        return 0
     if column.source.strided:
         plan_item(column, copy)
     elif column.role == ROWS and (not column.convert or source_bytes(column) <= STAGED_ROW_BYTES):

@@ -10,7 +10,7 @@ import halfcat as hc
 from halfcat.bench.inputs import dtype_in, in_backend, torch
 from halfcat.bench.measure import Call, Case, Contest
 from halfcat.bench.suites import epochs
-from halfcat.bench.suites.sweep.draws import CASTS, DTYPES, ROW_MAJOR, Draw
+from halfcat.bench.suites.sweep.draws import CASTS, DTYPES, ROW_MAJOR, Draw, Layout
 from halfcat.bench.workloads import MB
 
 #: Takes a vector of indices, and gives those rows.
@@ -21,17 +21,20 @@ MOST_BATCHES = 2000
 
 def _cast(read: Reader, dtype: Any, rows: Any) -> Any:
     x = read(rows)
-    return x.astype(dtype) if isinstance(x, np.ndarray) else x.to(dtype)
+    return np.asarray(x, dtype, "C") if isinstance(x, np.ndarray) else x.to(dtype).contiguous()
 
 
-def _readers(backend: str, x: Any, dtype: Any) -> dict[str, Reader]:
+def _readers(backend: str, x: Any, layout: Layout, dtype: Any) -> dict[str, Reader]:
     """The library's ways to copy rows. NumPy's ``take`` would first copy all of a strided array."""
     ways: dict[str, Reader] = {"indexing": x.__getitem__}
     if backend == "torch":
         ways["take"] = partial(x.index_select, 0)
     elif x.flags.c_contiguous:
         ways["take"] = partial(x.take, axis=0)
-    return {name: partial(_cast, way, dtype) for name, way in ways.items()} if dtype else ways
+    # Indexing keeps the memory order of a permuted row, and halfcat's results are row-major.
+    if dtype or layout.name == "permuted":
+        return {name: partial(_cast, way, dtype or x.dtype) for name, way in ways.items()}
+    return ways
 
 
 def _source(draw: Draw, count: int, nbytes: int, salt: int = 0) -> tuple[Any, dict[str, Reader], Any, str]:
@@ -49,7 +52,7 @@ def _source(draw: Draw, count: int, nbytes: int, salt: int = 0) -> tuple[Any, di
         step = -(-count // draw.between(1, min(count, 500)))
         source = hc.Shards([x[start : start + step] for start in range(0, count, step)])
         name += f" in {len(source.arrays)} shards"
-    return source, _readers(draw.backend, x, dtype), dtype, name
+    return source, _readers(draw.backend, x, layout, dtype), dtype, name
 
 
 def taken(draw: Draw) -> Case:
