@@ -1,11 +1,14 @@
 """Gradients, and the calls that the backends carry out themselves."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 from support import NumPy, Torch, as_numpy, assert_same, run_python
 
 import halfcat as hc
+from halfcat.backends import backend_of
 
 from .reference import EVERY_PATTERN, assert_rounded, exact, in_backend, tensor
 
@@ -89,6 +92,24 @@ def test_the_backend_rounds_once_too(backend, half, without_kernels):
             assert_rounded(hc.math.index_fill(x[:1], 0, [0], number), [number], half)
             assert_rounded(hc.math.scatter(x[:1], 0, [0], number), [number], half)
     assert exact(hc.math.sum(backend.array(np.ones((4096, 2)), half), 0)).tolist() == [4096, 4096]
+
+
+def test_a_fallback_avoids_float64_only_where_the_bits_allow(backend, half, without_kernels, monkeypatch):
+    x, m = in_backend(backend, EVERY_PATTERN.view(half)), hc.math
+    y = in_backend(backend, np.random.default_rng(2).permutation(EVERY_PATTERN).view(half))
+    cheap = [partial(m.mul, x, 0.1), partial(m.div, x, 1 / 3), partial(m.add, x, y, alpha=-0.25)]
+    cheap += [partial(m.clamp, x, -0.1, 1e6), partial(m.clamp, x, 1e-6), partial(m.add, x, 0)]
+    others = [partial(f, x, number) for f in (m.mul, m.div) for number in (0.3, 0.7, -0.9, 1e-4, 1e38, 1e-44)]
+    others += [partial(m.sub, x, y, alpha=alpha) for alpha in (2, 2.0**-16, 2.0**-24, 2.0**30, 3)]
+    others += [partial(m.div, 0.1, x), partial(m.fmod, x, y), partial(m.remainder, x, y)]
+    expected = [call() for call in others + cheap]
+    without_kernels()
+    for call, right in zip(others + cheap, expected, strict=True):
+        if call is cheap[0]:
+            monkeypatch.setattr(
+                backend_of(x), "widen", lambda x: pytest.fail("widened") if hasattr(x, "ndim") else x
+            )
+        assert_same(call(), right, any_nan=True)
 
 
 @pytest.mark.parametrize("name", ["sum", "mean", "norm", "var", "std", "normalize"])

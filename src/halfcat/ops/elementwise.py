@@ -10,6 +10,7 @@ from halfcat.dispatch import Arguments
 from halfcat.errors import ShapeError
 from halfcat.jit.unit import Unit
 from halfcat.kernels.math.state import BOUNDS, EXACT_NUMBERS, HALF_RESULT, SCALED
+from halfcat.ops import rounding
 from halfcat.ops.math import (
     CPU_SLICE,
     WALK,
@@ -21,6 +22,9 @@ from halfcat.ops.math import (
     unit,
 )
 from halfcat.ops.reduction import summed_to
+
+#: From this size, it pays to find out whether float32 will do for a number.
+TRIED_ELEMENTS = 32 * 1024
 
 
 def _check_broadcast(arrays: list[tuple[str, Any]]) -> None:
@@ -44,13 +48,16 @@ def _size(x: Any) -> int:
     return math.prod(x.shape)
 
 
+def _is_real(value: Any) -> bool:
+    """Whether it is a real number whose value may be read, which is not so for a trace's symbols."""
+    return type(value) in (int, float) and not is_traced()
+
+
 def _is_exact(value: Any, dtype: Any) -> bool:
-    """Whether an operand is of the half ``dtype``, or is a number that both half types hold."""
-    if type(value) not in (int, float):
-        return value is None or getattr(value, "dtype", None) == dtype
-    if is_traced() or not 2**-14 <= abs(value) <= 2**15:
-        return False
-    return (math.frexp(value)[0] * 256).is_integer()
+    """Whether an operand is of the half ``dtype``, or is a number that it holds."""
+    if type(value) in (int, float):
+        return not is_traced() and rounding.nearest(value, rounding.format_of(dtype)) == value
+    return value is None or getattr(value, "dtype", None) == dtype
 
 
 class Elementwise(MathOperation):
@@ -103,9 +110,32 @@ class Elementwise(MathOperation):
         """The result of operands that have been widened."""
         return self.in_library(backend, args)
 
+    def _suits_float32(self, backend: Backend, args: Arguments, dtype: Any) -> bool:
+        """Whether arithmetic on these operands rounds to the same halves from float32 as from float64."""
+        if not backend.is_half(dtype) or self.flags & BOUNDS or is_traced():
+            return False
+        half, inexact = rounding.format_of(dtype), [i for i in (0, 1) if not _is_exact(args[i], dtype)]
+        if self.flags & SCALED:
+            return not inexact and _is_real(args[2]) and rounding.alpha_suits_float32(args[2], half)
+        if not inexact:  # a remainder. torch's is wrong where the quotient overflows float32
+            return half == rounding.FLOAT16
+        number, x = args[inexact[0]], args[1 - inexact[0]]
+        if len(inexact) > 1 or not _is_real(number) or (backend.is_eager(x) and _size(x) < TRIED_ELEMENTS):
+            return False
+        # torch's CUDA kernel divides by a number by multiplying with its reciprocal.
+        is_ieee = self.formula != "div" or getattr(x, "is_cpu", True)
+        return is_ieee and rounding.number_suits_float32(self.formula, number, inexact == [0], half)
+
     def _rounded_once(self, backend: Backend, args: Arguments, dtype: Any) -> Any:
+        in_float32 = self._suits_float32(backend, args, dtype)
+
+        def widened(x: Any) -> Any:
+            is_single = in_float32 and hasattr(x, "ndim")
+            return backend.astype(x, backend.library.float32) if is_single else backend.widen(x)
+
         def part(operands: Any) -> Any:
-            return backend.narrow(self.wide(backend, tuple([backend.widen(x) for x in operands])), dtype)
+            result = self.wide(backend, tuple([widened(x) for x in operands]))
+            return backend.astype(result, dtype) if in_float32 else backend.narrow(result, dtype)
 
         arrays, library = [x for x in args if _is_array(x)], backend.library
         if not all(backend.is_eager(x) for x in arrays) or math.prod(map(_size, arrays)) < CPU_SLICE:
@@ -117,7 +147,8 @@ class Elementwise(MathOperation):
         if not slices:
             return part(args)
         result, last = library.empty_like(first, dtype=dtype), axis - len(shape)
-        if len(arrays) == 1:  # a function of one half has few enough values to look up
+        # A function of one half has few enough values to look up. Only torch's float32 is faster than that.
+        if len(arrays) == 1 and not (in_float32 and backend.name == "torch"):
             every = backend.astype(library.arange(1 << 16, device=first.device), library.int16).view(dtype)
             table = part([every if x is first else x for x in args])
             for at in slices:
@@ -144,6 +175,9 @@ class Elementwise(MathOperation):
         dtype = self._rounded_dtype(backend, args)
         if dtype is None:
             return self.in_library(backend, args)
+        if self.flags & BOUNDS:  # rounding keeps the order of values, so it may come first
+            half = rounding.format_of(dtype)
+            args = tuple([rounding.nearest(x, half) if _is_real(x) else x for x in args])
         with backend.quietly():
             is_exact = not backend.is_half(dtype) or all(_is_exact(x, dtype) for x in args)
             if self.rounds and not (self.exact_on_halves and is_exact):
