@@ -38,7 +38,7 @@ IN_FLIGHT_BYTES, FETCHED_BYTES = 12 * 1024, 2048
 NEAR_BYTES = 256 * 1024
 #: Places spread over more bytes than this are asked for ahead of time, STRETCH entries at once.
 CACHED_BYTES, STRETCH = 8 * 1024 * 1024, 32
-#: DtypeTable that are checked and moved in one turn of a loop.
+#: Elements that are checked and moved in one turn of a loop.
 UNROLLED = 8
 
 is_below = primitive(lambda builder, a, b: builder.zext(builder.icmp_unsigned("<", a, b), WORD))
@@ -80,8 +80,8 @@ def fetch_places(index: int, step: int, first: int, count: int, base: int, col: 
         prefetch(base + entry * col + index_at(index + entry * step, 0) * jump)
 
 
-def unrolled(act: Any, prepare: Any = None) -> Any:
-    """A function that handles the whole vectors of a row whose index and unindexed side are contiguous.
+def unrolled(act: Any, prepare: Any = None, step: int = 2) -> Any:
+    """A function for the whole vectors of a row whose index is contiguous, and unindexed side has ``step``.
 
     It runs ``act(builder, indexed address, unindexed address)``, or, for the latter, a lane of what
     ``prepare(builder, halves, alpha)`` gives. It returns how many it did, and stops short of a bad index.
@@ -107,7 +107,7 @@ def unrolled(act: Any, prepare: Any = None) -> Any:
                 values = prepare and prepare(builder, span.load(plain), alpha)
                 for k, pick in enumerate(picks):
                     place = builder.add(offset(builder, first, k, col), builder.mul(pick, jump))
-                    own = offset(builder, span.address(plain, HALF), k, 2)
+                    own = offset(builder, offset(builder, plain, step, span.start), k, step)
                     act(builder, place, builder.extract_element(values, WORD(k)) if prepare else own)
                 done.set(builder.add(span.start, WORD(UNROLLED)))
 
@@ -128,10 +128,11 @@ def unrolled(act: Any, prepare: Any = None) -> Any:
     return head
 
 
-def visitor(act: Any, head: Any = None, plain: int = SOURCE, indexed: int = TARGET) -> Any:
+def visitor(act: Any, head: Any = None, plain: int = SOURCE, indexed: int = TARGET, step: int = 2) -> Any:
     """A function that runs ``act(builder, target, source, sum, alpha)`` on the addresses of each element.
 
-    ``head``, from ``unrolled``, starts each row on the operands ``plain`` and ``indexed`` if it can.
+    ``head``, from ``unrolled``, starts each row on the operands ``plain`` and ``indexed``, if the
+    elements of the first are ``step`` apart.
     """
     action, start_row = primitive(act), head or primitive(lambda *_: None)
 
@@ -143,7 +144,7 @@ def visitor(act: Any, head: Any = None, plain: int = SOURCE, indexed: int = TARG
         extent, wrap, alpha, cols, index_col = block.extent, block.wrap, block.alpha, block.cols, index.col
         target_col, source_col, sums_col = target.col, source.col, sums.col
         target_jump, source_jump, sums_jump = target.jump, source.jump, sums.jump
-        fast = index_col == 8 and stream.col == 2 and cols >= UNROLLED
+        fast = index_col == 8 and stream.col == step and cols >= UNROLLED
         far = cols > AHEAD and extent * imin(abs(jumper.jump), CACHE_LINE) > CACHED_BYTES
         for row in range(block.rows):
             to, start = target.at + row * target.row, source.at + row * source.row
@@ -157,7 +158,7 @@ def visitor(act: Any, head: Any = None, plain: int = SOURCE, indexed: int = TARG
                     at_first, base = at + 8 * first, base + first * jumper.col
                     count = end - first if fast else 0
                     first += start_row(
-                        count, at_first, extent, own + 2 * first, base, jumper.col, jumper.jump, alpha
+                        count, at_first, extent, own + step * first, base, jumper.col, jumper.jump, alpha
                     )
                 for col in range(first, end):
                     i = index_at(at + col * index_col, wrap)
@@ -257,6 +258,7 @@ def move_unit() -> list[Any]:
         _move, unrolled(lambda builder, place, own: _move(builder, own, place)), TARGET, SOURCE
     )
     scatter_each = visitor(_move, unrolled(_move))
+    fill_each = visitor(_move, unrolled(_move, step=0), step=0)
     check_each = visitor(lambda *_: None)
     filled_rows, strided_rows = row_visitor(_fill_row), row_visitor(copy_strided)
 
@@ -266,7 +268,9 @@ def move_unit() -> list[Any]:
         target, source, index = block.operands[TARGET], block.operands[SOURCE], block.operands[INDEX]
         contiguous = target.col == 2 and (source.col == 2 or source.col == 0)
         if index.col != 0 or not (contiguous or block.cols >= LANES):
-            return gather_each(block) if source.jump else scatter_each(block)
+            return (
+                gather_each(block) if source.jump else scatter_each(block) if source.col else fill_each(block)
+            )
         if not contiguous:
             return strided_rows(block, block.cols, block.rows)
         if source.col == 0:

@@ -148,6 +148,16 @@ def tile_freely(iterator: TensorIterator) -> int:
 
 
 @compiled
+def has_wide_slices(iterator: TensorIterator) -> bool:
+    """If not, a fill is tiled as a scatter is, or threads would share cache lines.
+
+    They share few if there is a further axis to divide among them.
+    """
+    jump = abs(iterator.origin.operands[TARGET].jump)
+    return iterator.rank > 1 and jump > (SHORT if iterator.rank > 2 else 2 * SHORT)
+
+
+@compiled
 def reduces_inside(iterator: TensorIterator) -> bool:
     """Whether the reduced axis, the second, should be a block's columns and not its rows."""
     kept, reduced = iterator.axes[0], iterator.axes[1]
@@ -253,10 +263,7 @@ def indexed(job: Call, args: Any, count: int) -> int:
 
     move, check, cost = job.kernel.main, job.kernel.second, PICK_COST
     lay_out(job, iterator, axis, sizes)
-    # A fill of narrow slices is tiled as a scatter is, or threads would share cache lines.
-    if gathers or (
-        fills_slices(job) and iterator.rank > 1 and abs(iterator.origin.operands[TARGET].jump) > 2 * SHORT
-    ):
+    if gathers or (fills_slices(job) and has_wide_slices(iterator)):
         cost = tile_freely(iterator)
     else:
         bring(iterator, 0, KEPT, SHORT)

@@ -39,8 +39,10 @@ from halfcat.kernels.simd.vectors import LANES, integers, load, splat, store
 
 #: Up to this many places for each entry, sweeping all of the sums beats visiting those that are used.
 SWEEP = 8
-#: The same where the sweep would have one thread, and buckets several.
-LONE_SWEEP = 3
+#: The same where the entries are in buckets already, or several threads could deal them.
+SHORTER_SWEEP = 5
+#: Fewer places than this make too few buckets to share among threads.
+SHARED_PLACES = 128 * 1024
 #: The most sums that are kept at once. Trades cache misses against dealing the entries into buckets.
 CACHED_SUMS = 768 * 1024
 #: Entries that are worth one more thread.
@@ -151,7 +153,7 @@ def scatter_add_unit(kind: int) -> list[Any]:
             return atomic_or(buckets.status, NO_MEMORY)
         lines = block.cols if block.operands[TARGET].col else block.rows
         # A sweep writes every place of a bucket, so none may be another block's.
-        sweeps = buckets.span == 2 * block.extent * lines and buckets.span <= SWEEP * 2 * entries
+        sweeps = buckets.span == 2 * block.extent * lines and buckets.span <= SHORTER_SWEEP * 2 * entries
         is_clear = not sweeps and places * buckets.tasks <= SWEEP * entries  # and settling leaves them so
         clear_row(sums, places * is_clear)
         for bucket in range(task, buckets.count, buckets.tasks):
@@ -188,8 +190,9 @@ def scatter_add_unit(kind: int) -> list[Any]:
         else:
             entries, runs, length, gap, step = block.rows, extent, block.cols, target.jump, target.col
             sums.row, sums.col, sums.jump = 0, 8, 8 * block.cols
-        threads = imax(udiv(block.rows * block.cols, THREAD_ENTRIES), 1) if block.helpers else 1
-        if extent > (SWEEP if threads == 1 else LONE_SWEEP) * entries or runs * length > CACHED_SUMS:
+        is_shared = block.helpers != 0 and runs * length >= SHARED_PLACES
+        threads = imax(udiv(block.rows * block.cols, THREAD_ENTRIES), 1) if is_shared else 1
+        if extent > (SWEEP if threads == 1 else SHORTER_SWEEP) * entries or runs * length > CACHED_SUMS:
             return add_by_buckets(block, threads)
         sums.at = allocate_scratch(8 * runs * length)
         if sums.at == 0:
