@@ -24,18 +24,6 @@ QUESTIONS = [
 ]
 
 
-def search(shards, queries, k=10):
-    """For each unit query, the rows with the greatest cosine similarity, and those similarities."""
-    norms = hc.math.norm(shards, 1, keepdim=True, dtype=np.float32)
-    found = []
-    for first in range(0, len(queries), 32):  # the scores take 4 bytes for each row and query
-        scores = hc.math.matmul(shards, queries[first : first + 32].T, dtype=np.float32)
-        scores /= norms
-        found.append(hc.math.topk(scores, k, dim=0))
-        del scores
-    return hc.cat([best.indices for best in found], 1).T, hc.cat([best.values for best in found], 1).T
-
-
 def embed(name, texts):
     """The mean of the tokens' last hidden states."""
     import torch
@@ -66,16 +54,15 @@ def main():
     else:
         rng = np.random.default_rng(0)
         corpus, queries = (20 * rng.standard_normal((count, 384), np.float32) for count in (50_000, 64))
-    corpus, queries = hc.math.astype(corpus, np.float16), hc.math.normalize(queries)
+    corpus = hc.math.astype(corpus, np.float16)
 
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"embeddings-{i}.npy") for i in range(4)]
         for path, shard in zip(paths, np.array_split(corpus, len(paths)), strict=True):
             np.save(path, shard)
-        with hc.options(wait=True):
-            search(hc.files.open(paths), queries)  # the first call ever compiles its kernels
+        hc.math.nearest(corpus[:1], queries[0], 1)  # the first call ever compiles its kernels
         start = time.perf_counter()
-        rows, scores = search(hc.files.open(paths), queries)
+        scores, rows = hc.math.nearest(hc.files.open(paths), queries, 10)
         print(
             f"searched {len(corpus)} rows for {len(queries)} queries in {time.perf_counter() - start:.3f} s"
         )

@@ -57,6 +57,7 @@ def _reductions(x: Any) -> None:
 def _search(x: Any, float32: Any) -> None:
     hc.math.topk(hc.math.matmul(hc.math.normalize(x), x[0], dtype=float32), 2)
     hc.math.topk(hc.math.matmul(x, x), 2)
+    hc.math.nearest(x, x[0], 1)
 
 
 def _indexing(x: Any, index: Any) -> None:

@@ -47,6 +47,7 @@ def _join(name: str, function: str, arrays: list[np.ndarray], axis: int) -> Case
 def cases(settings: Settings) -> Iterator[Case]:
     rng, rows = np.random.default_rng(settings.seed or 0), QUICK_ROWS if settings.quick else ROWS
     x, queries = (rng.standard_normal((count, WIDTH), np.float32) for count in (rows, QUERIES))
+    queries /= np.linalg.norm(queries, axis=1, keepdims=True)
     with tempfile.TemporaryDirectory() as folder:
         features, targets = Path(folder, "features.npy"), Path(folder, "targets.npy")
         np.save(features, x.astype(np.float16))

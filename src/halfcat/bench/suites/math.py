@@ -109,6 +109,13 @@ def _numpy_topk(x: np.ndarray, k: int, dim: int = -1) -> np.ndarray:
     return np.take_along_axis(x, best, dim)
 
 
+def _scores(library: Any, x: Any, queries: Any) -> Any:
+    """Cosine similarities in float32, which is much faster than either library's product of halves."""
+    x, queries = (library.asarray(each, dtype=library.float32) for each in (x, queries))
+    norms = [library.sqrt(library.einsum("ij,ij->i", each, each)) for each in (x, queries)]
+    return queries / norms[1][:, None] @ x.T / norms[0]
+
+
 # What each library does for a function that it has by another name, with other arguments, or not at all.
 _NUMPY_WAYS: dict[str, Call] = {
     "norm": lambda x, dim: np.linalg.vector_norm(x, axis=dim),
@@ -116,12 +123,14 @@ _NUMPY_WAYS: dict[str, Call] = {
     "var": partial(np.var, ddof=1),
     "std": partial(np.std, ddof=1),
     "topk": _numpy_topk,
+    "nearest": lambda x, queries, k: _numpy_topk(_scores(np, x, queries), k),
 }
 _TORCH_WAYS: dict[str, Call] = {
     "astype": lambda x, dtype: x.to(dtype),
     "norm": lambda x, dim: torch.linalg.vector_norm(x, dim=dim),
     "normalize": lambda x, dim: torch.nn.functional.normalize(x, dim=dim),
     "topk": lambda x, *rest: x.topk(*rest).values,
+    "nearest": lambda x, queries, k: _scores(torch, x, queries).topk(k).values,
 }
 #: The library's half sums stall or overflow in these, so its float64 result is the judge.
 _SUMS = ("sum", "mean", "dot", "index_add", "scatter_add", "norm", "normalize", "var", "std")
@@ -182,7 +191,7 @@ def _backend_call(backend: str, name: str, *args: Any, **keywords: Any) -> Call:
 def contest(backend: str, name: str, *args: Any, **keywords: Any) -> Contest:
     """A function of ``hc.math`` against the library's."""
     ours, agree = partial(getattr(hc.math, name), *args, **keywords), close
-    if name == "topk":  # by its values, since the libraries take any of the elements that tie
+    if name in ("topk", "nearest"):  # by its values, since the libraries take any of the elements that tie
         agree = partial(lambda same, ours, theirs: same(ours.values, theirs), close)
     if name in _SUMS:
         wide = _as_array(_backend_call(backend, name, *map(_widened, args))())

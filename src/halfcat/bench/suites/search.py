@@ -24,20 +24,13 @@ TARGETS = (
     Target("the job against torch or NumKong", 2, lambda row: row.backend == "fastest"),
 )
 ROWS, QUICK_ROWS, WIDTH, SHARDS, K = 500_000, 20_000, 384, 8, 10
-#: Rows that the peers widen or multiply at once, and queries whose scores halfcat holds at once.
-CHUNK, QUERIES_AT_ONCE = 4096, 32
+#: Rows that the peers widen or multiply at once.
+CHUNK = 4096
 
 
 def _ours(paths: list[Path], queries: np.ndarray) -> np.ndarray:
     """Each job gives the best scores of each query, in order."""
-    shards = hc.files.open(paths)
-    norms, best = hc.math.norm(shards, 1, keepdim=True, dtype=np.float32), []
-    for first in range(0, len(queries), QUERIES_AT_ONCE):
-        scores = hc.math.matmul(shards, queries[first : first + QUERIES_AT_ONCE].T)
-        scores /= norms
-        best.append(hc.math.topk(scores, K, 0).values.T)
-        del scores
-    return np.concatenate(best)
+    return hc.math.nearest(hc.files.open(paths), queries, K).values
 
 
 def _chunks(paths: list[Path], rows: int = CHUNK) -> Iterator[np.ndarray]:

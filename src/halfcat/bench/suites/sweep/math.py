@@ -78,10 +78,13 @@ def reduction(draw: Draw) -> Case:
 
 
 def searching(draw: Draw) -> Case:
-    make, name = (
-        _Operands(draw, 32 * MB),
-        draw.choice(["topk", "topk", "argmax", "argmin", "matmul", "matmul"]),
-    )
+    make = _Operands(draw, 32 * MB)
+    name = draw.choice(["topk", "topk", "argmax", "argmin", "matmul", "matmul", "nearest"])
+    if name == "nearest":
+        rows, length = draw.shape(draw.nbytes // 2, 2)
+        count, k = draw.between(1, min(1000, 16 * MB // max(rows, length))), draw.between(1, min(rows, 100))
+        x, queries = make.array([rows, length]), make.array([count, length])
+        return make.case(name, f" {k} for {count} queries", x, queries, k)
     if name == "matmul":  # small enough for the libraries' half products
         rows, depth = draw.shape(min(draw.nbytes // 2, MB), 2)
         cols = draw.between(1, min(256, 16 * MB // (rows * depth), MB // rows))
