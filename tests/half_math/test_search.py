@@ -30,7 +30,7 @@ def check_draws(rng, backend, dtype, trials):
                 rng.random(shape) < 0.2, rng.choice([np.nan, -np.nan, -np.inf, -0.0], shape), values
             )
         x, dim = spread_out(rng, backend, values, dtype), int(rng.integers(-len(shape), len(shape)))
-        k, largest = min(int(rng.choice([1, 2, 10, 10**6])), shape[dim]), bool(rng.integers(2))
+        k, largest = min(int(rng.choice([1, 2, 10, 70, 10**6])), shape[dim]), bool(rng.integers(2))
         top, expected = hc.math.topk(x, k, dim, largest), best_first(x, dim, largest).take(range(k), dim)
         assert_same(as_numpy(top.indices), expected)
         assert top.values.dtype == x.dtype
@@ -57,6 +57,15 @@ def test_every_value_is_in_its_place(backend, half, math_kernels):
     x = in_backend(backend, EVERY_PATTERN.view(half))
     for largest in (True, False):
         assert_same(as_numpy(hc.math.topk(x, len(x), largest=largest).indices), best_first(x, 0, largest))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_large_k_keeps_the_first_of_equals_each_time_its_list_fills(backend, dtype, math_kernels):
+    rng = np.random.default_rng(32)
+    rising = np.arange(9000) // 50 + rng.integers(-9, 9, (3, 9000))
+    x = spread_out(rng, backend, rising * 1.0, dtype)
+    for k, largest in ((64, True), (777, True), (777, False)):
+        assert_same(as_numpy(hc.math.topk(x, k, 1, largest).indices), best_first(x, 1, largest)[:, :k].copy())
 
 
 def test_edges_and_errors(backend):

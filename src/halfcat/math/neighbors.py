@@ -8,7 +8,7 @@ from halfcat.core.shapes import integer
 from halfcat.dispatch import untraced
 from halfcat.errors import ShapeError
 from halfcat.joins import cat
-from halfcat.kernels.math.state import COSINE, EUCLIDEAN, MAX_CANDIDATES, MAX_LENGTH, METRICS
+from halfcat.kernels.math.state import COSINE, EUCLIDEAN, MAX_CANDIDATES, MAX_LENGTHS, METRICS
 from halfcat.math.searching import TopK, topk
 from halfcat.math.shards import joined, with_rows
 from halfcat.ops.math import checked_dtype
@@ -35,7 +35,7 @@ def _search_by_library(backend: Backend, pieces: list[Any], queries: Any, k: int
     library, first, step = backend.library, 0, max(BLOCK // max(queries.shape), k)
     costs, indices = list[Any](), list[Any]()
     for block in (piece[start : start + step] for piece in pieces for start in range(0, len(piece), step)):
-        rows = backend.widen(block)
+        rows = cat([block], dtype=queries.dtype)
         cost = -(queries @ (_unit(backend, rows) if metric == COSINE else rows).T)
         if metric == EUCLIDEAN:
             cost = library.sqrt(abs(_squares(backend, queries)[:, None] + _squares(backend, rows) + 2 * cost))
@@ -47,13 +47,13 @@ def _search_by_library(backend: Backend, pieces: list[Any], queries: Any, k: int
 
 
 def _search(backend: Backend, pieces: list[Any], queries: Any, k: int, metric: int) -> TopK:
-    queries = backend.widen(queries)
+    queries = cat([queries], dtype=backend.wide_dtype(queries))
     queries = _unit(backend, queries) if metric == COSINE else queries
     found, is_plain = None, backend.is_eager(queries) and getattr(queries, "is_cpu", True)
     if (
         is_plain
         and not backend.in_mode()
-        and queries.shape[1] <= MAX_LENGTH
+        and queries.shape[1] <= MAX_LENGTHS[2]
         and sum(map(len, pieces)) < MAX_CANDIDATES
     ):
         found = search_by_kernels(backend, pieces, queries.__array__(), k, metric)

@@ -13,6 +13,7 @@ from halfcat.jit.unit import Unit
 from halfcat.kernels.math.state import (
     LIMITS,
     MAX_CANDIDATES,
+    MAX_LENGTHS,
     NAN_RANK,
     OF_FLOAT32,
     QUERY_TERMS,
@@ -67,7 +68,7 @@ def _quantized(
     scaled[~is_safe] = 0
     whole = np.rint(scaled)
     terms = {
-        "slack": np.ceil(np.einsum("ij->i", abs(whole)) / 2).astype(np.int32),
+        "slack": np.ceil(np.einsum("ij->i", abs(whole)) * (0.5 + tolerance)).astype(np.int32),
         "sum": np.einsum("ij->i", whole).astype(np.int32),
         "error": (_norms(scaled - whole) + tolerance * norms / scale).astype(np.float32),
         "scale": scale.astype(np.float32),
@@ -88,7 +89,8 @@ def _norms(vectors: np.ndarray) -> np.ndarray:
 
 def _slabs(search: Search, pieces: Sequence[Any]) -> Iterator[Any]:
     """The rows in order, with ``search.first`` and ``search.width`` set for each slab."""
-    next_trial = ROWS_BEFORE_BYTES * search.k if search.has_bytes else MAX_CANDIDATES
+    takes_bytes = search.has_bytes and search.length <= MAX_LENGTHS[1]
+    next_trial = ROWS_BEFORE_BYTES * search.k if takes_bytes else MAX_CANDIDATES
     search.width, size, most = 2, 0, SLAB_ELEMENTS // search.length
     for piece in pieces:
         start = 0

@@ -47,11 +47,17 @@ class TopIndices(MathOperation):
             order = library.argsort(backend.take_along(x, index, -1), stable=True)
             return backend.take_along(index, library.flip(order, (-1,)) if largest else order, -1)
 
-        best = ordered(backend.top_indices(x, k, largest))
-        last = backend.take_along(x, best[..., -1:], -1)
-        ties = (x == last) | ((x != x) & (last != last))
-        if backend.has_values(x) and ties.sum() == backend.take_along(ties, best, -1).sum():
+        best = ordered(backend.top_indices(x, min(k + 1, size), largest))
+        if k == size:
             return best
+        last, next_best = (backend.take_along(x, best[..., i : i + 1], -1) for i in (k - 1, k))
+
+        def ties_last(values: Any) -> Any:
+            return (values == last) | ((values != values) & (last != last))
+
+        if backend.has_values(x) and not ties_last(next_best).any():
+            return best[..., :k]
+        ties = ties_last(x)
         is_better = ((x > last) | (x != x) if largest else (x < last) | (last != last)) & ~ties
         priority = library.arange(size, 0, -1, device=x.device) * ties
         return ordered(backend.top_indices(library.where(is_better, size + 1, priority), k, True))

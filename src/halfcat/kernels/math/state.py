@@ -32,7 +32,8 @@ METRICS = ("cosine", "dot", "euclidean")
 COSINE, DOT, EUCLIDEAN = range(3)
 #: For integers of one byte, the largest of a vector; for two bytes, its norm. No product can then overflow.
 LIMITS = {1: 127, 2: 32000}
-MAX_LENGTH = 1 << 16
+#: The longest vectors for which that holds, and for which float32 sums of the integers are close enough.
+MAX_LENGTHS = {1: 1 << 16, 2: 1 << 22}
 #: Vectors whose norm is above this or below its inverse are not screened, lest float32 overflow or underflow.
 SAFE_MAGNITUDE = 2.0**40
 NAN_RANK = 1 - 2**31

@@ -1,10 +1,11 @@
 """Compiled: the builtin that finds the indices of the ``k`` best elements. Its arguments are ``(x, dim, k)``.
 
 Values become integer *ranks*, higher for better, a vector at a time. Only those above the worst of the best
-so far reach a min-heap. Its key is a rank above an inverted index, so that of equal values the first wins.
+so far reach a min-heap, or for a large ``k`` a list that is sorted whenever it is full. A key is a rank above
+an inverted index, so that of equal values the first wins.
 """
 
-from ctypes import c_int16, c_int32
+from ctypes import c_int16, c_int32, c_int64
 from typing import Any
 
 from llvmlite import ir
@@ -15,7 +16,7 @@ from halfcat.core.status import NO_MEMORY, OK, SHAPE_MISMATCH, UNSUPPORTED, UNSU
 from halfcat.core.table import FLOAT16, FLOAT32, KIND_WIDTHS, View
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, primitive, words_at
-from halfcat.jit.system import ceil_div, emit_prefetch, imax, imin, udiv, unbox
+from halfcat.jit.system import ceil_div, emit_prefetch, imax, imin, memset, udiv, unbox
 from halfcat.kernels.math.call import (
     Call,
     as_builtin,
@@ -68,11 +69,15 @@ HEAP_KEYS = 32 * 1024
 STRIPS, RESULT_COST = 4, 512
 #: Counting takes the square of an axis's length, and beats the heap if that is under this many times ``k``.
 COUNTING_LIMIT = 1500
-#: The methods: a heap for one column at a time, heaps for contiguous columns at once, and counting.
-ONE_HEAP, SIDE_BY_SIDE, COUNTING = range(3)
+#: From this ``k`` a radix sort beats a heap, and its list has room for this many times ``k``.
+SORTING_FROM, LIST_ROOM = 64, 3
+#: Heaps side by side beat sorting a column at a time if the axis is this many times longer than ``k``.
+SIDE_BY_SIDE_FROM = 64
+#: The methods: a heap for one column at a time, heaps for contiguous columns at once, counting and sorting.
+ONE_HEAP, SIDE_BY_SIDE, COUNTING, SORTING = range(4)
 INDEX_MASK = MAX_CANDIDATES - 1
 
-new_order = on_stack(c_int16, CHUNK)
+new_order, new_starts = on_stack(c_int16, CHUNK), on_stack(c_int64, 256)
 count_bits = primitive(lambda builder, bits: builder.ctpop(bits))
 lowest_bit = primitive(lambda builder, bits: builder.cttz(bits, ir.IntType(1)(1)))
 
@@ -102,6 +107,25 @@ def write_indices(heap: Any, k: int, target: int, step: int) -> None:
     for i in range(k - 1, -1, -1):
         words_at(target + i * step)[0] = INDEX_MASK - (heap[0] & INDEX_MASK)
         replace_worst(heap, i, heap[i])
+
+
+@compiled
+def sort_keys(keys: Any, spare: Any, count: int, width: int) -> None:
+    """By ranks of an even ``width``, the best first. Equal ones stay in their order."""
+    starts = new_starts()
+    for byte in range(width):
+        shift, flip = 32 + 8 * byte, 0x7F if byte == width - 1 else 0xFF
+        memset(starts, 0, 8 * 256)
+        for i in range(count):
+            starts[keys[i] >> shift & 0xFF ^ flip] += 1
+        total = 0
+        for digit in range(256):
+            starts[digit], total = total, total + starts[digit]
+        for i in range(count):
+            digit = keys[i] >> shift & 0xFF ^ flip
+            spare[starts[digit]] = keys[i]
+            starts[digit] += 1
+        keys, spare = spare, keys
 
 
 def search_unit(kind: int) -> list[Any]:
@@ -194,6 +218,28 @@ def search_unit(kind: int) -> list[Any]:
                 start += LANES
 
     @compiled
+    def sort_column(block: LoopBlock, at: int, target: int, keys: Any, room: int) -> None:
+        """``keys`` has two lists of ``room``, which is all rows or at least a vector more than ``k``."""
+        ranks, k, floor, found = new_ranks(), block.extent, lowest, 0
+        spare = words_at(address_of(keys) + 8 * room)
+        for first in range(0, block.rows, CHUNK):
+            count, start = imin(CHUNK, block.rows - first), 0
+            best = rank_column(block, ranks, at + first * block.operands[1].row, count)
+            while start < count and floor < best:
+                hits = above(address_of(ranks) + start * width, floor)
+                if found + count_bits(hits) > room:
+                    sort_keys(keys, spare, found, width)
+                    floor, found = keys[k - 1] >> 32, k
+                while hits:
+                    i = start + lowest_bit(hits)
+                    keys[found] = ranks[i] << 32 | INDEX_MASK - (first + i)
+                    found, hits = found + 1, hits & hits - 1
+                start += LANES
+        sort_keys(keys, spare, found, width)
+        for i in range(k):
+            words_at(target + i * block.operands[TARGET].jump)[0] = INDEX_MASK - (keys[i] & INDEX_MASK)
+
+    @compiled
     def search_columns(block: LoopBlock, heaps: int) -> None:
         """Side by side, for at most CHUNK contiguous columns."""
         ranks, floors, x, k, cols = new_ranks(), new_ranks(), block.operands[1], block.extent, block.cols
@@ -219,6 +265,13 @@ def search_unit(kind: int) -> list[Any]:
             for col in range(block.cols):
                 count_column(block, x.at + col * x.col, target.at + col * target.col)
             return OK
+        if block.wrap == SORTING:
+            room = imin(LIST_ROOM * k, block.rows)
+            keys = allocate_scratch(16 * room)
+            for col in range(block.cols if keys else 0):
+                sort_column(block, x.at + col * x.col, target.at + col * target.col, words_at(keys), room)
+            free_scratch(keys, 16 * room)
+            return OK if keys else NO_MEMORY
         together = block.cols if block.wrap == SIDE_BY_SIDE else 1
         heaps = allocate_scratch(8 * k * together)
         for first in range(0, block.cols if heaps else 0, together):
@@ -276,7 +329,13 @@ def topk(job: Call, args: Any, count: int) -> int:
     bring(iterator, 1, REDUCED, 1)
     kept, searched, width = iterator.axes[0], iterator.axes[1], iterator.widths[1]
     method = SIDE_BY_SIDE if kept.steps[1] == width and searched.steps[1] != width else ONE_HEAP
-    if k > 1 and searched.size <= CHUNK and searched.size * searched.size < COUNTING_LIMIT * k:
+    if k >= SORTING_FROM and (method == ONE_HEAP or searched.size < SIDE_BY_SIDE_FROM * k):
+        method = SORTING
+    if (
+        k > 1
+        and searched.size <= CHUNK
+        and searched.size * searched.size < COUNTING_LIMIT * imin(k, SORTING_FROM)
+    ):
         method = COUNTING
     cost = 1 + udiv(RESULT_COST * k, searched.size)
     cols = ceil_div(TASK_ELEMENTS, cost * searched.size)
