@@ -1,5 +1,6 @@
 """A click model with 26 embedding tables of 100,000 x 64 takes 100 Adagrad steps on batches of 2,048."""
 
+import ctypes
 import json
 import math
 import warnings
@@ -54,9 +55,17 @@ def in_float32(folder):
     return with_adagrad(folder, torch.optim, torch.float32)
 
 
+def keep_freed_memory():
+    """Tell glibc's malloc to map no block afresh and to trim nothing, so that steps fault no pages in."""
+    trim_threshold, mmap_max = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(mmap_max, 0)
+
+
 def by_hand(folder):
     from fused_tables import OneTable
 
+    keep_freed_memory()
     return train(folder, lambda sizes: (model := OneTable(sizes, LR, EPS), model))
 
 
@@ -64,6 +73,7 @@ def with_fbgemm(folder):
     import fbgemm_gpu.split_table_batched_embeddings_ops_training  # noqa: F401
     from fused_tables import Fbgemm
 
+    keep_freed_memory()
     return train(folder, lambda sizes: [Fbgemm(sizes, LR, EPS)])
 
 
@@ -80,8 +90,8 @@ JOB = Job(
     "Training a recommender",
     Way("float32 tables, `torch.optim.Adagrad`", in_float32),
     (
-        Way("one float16 table, Adagrad by hand", by_hand),
-        Way("FBGEMM's fused float16 tables", with_fbgemm, needs="fbgemm_gpu"),
+        Way("one float16 table, Adagrad by hand, `mallopt`", by_hand),
+        Way("FBGEMM's fused float16 tables, `mallopt`", with_fbgemm, needs="fbgemm_gpu"),
     ),
     Way("float16 tables, `hc.optim.Adagrad`, `hc.enable()`", halfcat),
     lambda result, usual: math.isclose(json.loads(result), json.loads(usual), rel_tol=0.01),
