@@ -29,6 +29,7 @@ from halfcat.kernels.gather.state import FILL_BYTES, LABELS, MASK, POSITIONS, RO
 from halfcat.kernels.math.gather_scatter import (
     INDEX,
     SOURCE,
+    fetch,
     index_at,
     is_below,
     move_rows,
@@ -161,11 +162,17 @@ def fill_by_elements(task: Task, copy: ItemCopy) -> int:
     elements, width = column.source.elements, column.source.dtype_code & WIDTH_MASK
     stretch = udiv(STAGE_BYTES, elements * width)
     list_offsets(column.source, offsets)
+    low, reach = imin(offsets[elements - 1], 0), abs(offsets[elements - 1]) + width
     for first in range(0, task.count, stretch):
         count, target = imin(stretch, task.count - first), task.target + first * target_bytes(column)
         to, starts = stage if column.convert else target, words_at(address_of(copy.starts) + 8 * first)
-        for i in range(count):
-            prefetch(starts[i])
+        if reach <= STAGED_ROW_BYTES:
+            for i in range(count):
+                fetch(starts[i] + low, reach)
+        else:
+            for k in range(elements):
+                for i in range(count):
+                    prefetch(starts[i] + offsets[k])
         if width == 1:
             _gather_1(to, starts, count, offsets, elements)
         elif width == 2:
