@@ -1,5 +1,6 @@
 """Casts inside a join have the backend's bits, and for NumPy its floating-point errors."""
 
+import platform
 from itertools import combinations, product
 
 import numpy as np
@@ -127,3 +128,19 @@ def test_arm_converts_float16_in_hardware_though_llvm_reports_no_features(triple
         print(machine.emit_assembly(llvm.parse_assembly(str(square.module))))
     """)
     assert "fcvtl" in assembly and "fcvtn" in assembly and "\tbl\t" not in assembly
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
+def test_a_cast_keeps_its_streaming_stores():
+    """LLVM silently makes them plain if it sees that they store halves, or can merge them with plain ones."""
+    code = """
+        import llvmlite.binding as llvm
+        from halfcat.core.table import FLOAT16, FLOAT32
+        from halfcat.jit import compiler, target
+        from halfcat.kernels.cpu.copy.lines import convert_unit
+
+        llvm.TargetMachine.emit_object = llvm.TargetMachine.emit_assembly
+        (kernel,) = convert_unit(FLOAT32, FLOAT16, 0)
+        assert "movnt" in compiler.emit({"kernel": kernel}, target.target_machine())
+    """
+    run_python(code)

@@ -28,6 +28,7 @@ from halfcat.kernels.simd.vectors import (
     shuffle,
     splat,
     store,
+    store_either,
 )
 
 HALF, DOUBLE = ir.IntType(16), ir.DoubleType()
@@ -122,14 +123,7 @@ class Span:
 
 def stream_if(span: Span, wanted: ir.Value, row: ir.Value, value: ir.Value) -> None:
     """Store a whole vector, past the cache if ``wanted``, which needs a row aligned to a cache line."""
-    builder, barrier = span.builder, ir.FunctionType(ir.VoidType(), [])
-    with builder.if_else(wanted) as (past, through):
-        with past:  # the empty assembly keeps LLVM from merging the two stores into a plain one
-            builder.asm(barrier, "", "", [], side_effect=True)
-            store(builder, span.address(row, value.type.element), value, stream=True)
-            builder.asm(barrier, "", "", [], side_effect=True)
-        with through:
-            span.store(row, value)
+    store_either(span.builder, [(span.address(row, value.type.element), value)], wanted)
 
 
 def read_ahead(builder: ir.IRBuilder, address: ir.Value) -> None:

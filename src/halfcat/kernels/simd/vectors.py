@@ -53,9 +53,25 @@ def store(builder: ir.IRBuilder, address: ir.Value, value: ir.Value, *, stream: 
         builder.store(value, builder.inttoptr(address, value.type.as_pointer()), 1)
         return
     for i, line in enumerate(regroup(builder, [value], CACHE_LINE * 8 // value.type.element.width)):
-        slot = builder.inttoptr(offset(builder, address, i, CACHE_LINE), line.type.as_pointer())
+        # LLVM has no streaming store of halves, and would look through a mere change of type.
+        words = lanewise(builder, "arithmetic.fence", builder.bitcast(line, floats(CACHE_LINE // 4)))
+        slot = builder.inttoptr(offset(builder, address, i, CACHE_LINE), words.type.as_pointer())
         hint = builder.module.add_metadata([ir.IntType(32)(1)])
-        builder.store(line, slot, CACHE_LINE).set_metadata("nontemporal", hint)
+        builder.store(words, slot, CACHE_LINE).set_metadata("nontemporal", hint)
+
+
+def store_either(builder: ir.IRBuilder, stores: list[tuple[ir.Value, ir.Value]], streamed: ir.Value) -> None:
+    """Store each (address, vector): past the cache if ``streamed`` is true, which needs whole cache lines."""
+    barrier = ir.FunctionType(ir.VoidType(), [])
+    with builder.if_else(streamed) as (past, through):
+        with past:  # the empty assembly keeps LLVM from merging the two branches' stores into plain ones
+            builder.asm(barrier, "", "", [], side_effect=True)
+            for address, value in stores:
+                store(builder, address, value, stream=True)
+            builder.asm(barrier, "", "", [], side_effect=True)
+        with through:
+            for address, value in stores:
+                store(builder, address, value)
 
 
 def store_all(builder: ir.IRBuilder, stores: list[tuple[ir.Value, ir.Value]], stream: ir.Value) -> None:
@@ -66,11 +82,7 @@ def store_all(builder: ir.IRBuilder, stores: list[tuple[ir.Value, ir.Value]], st
             store(builder, address, value)
         return
     misfit = builder.and_(reduce(builder.or_, (address for address, _ in stores)), WORD(CACHE_LINE - 1))
-    with builder.if_else(builder.icmp_unsigned("<", misfit, stream)) as branches:
-        for branch, streamed in zip(branches, (True, False), strict=True):
-            with branch:
-                for address, value in stores:
-                    store(builder, address, value, stream=streamed)
+    store_either(builder, stores, builder.icmp_unsigned("<", misfit, stream))
 
 
 def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Iterable[int]) -> ir.Value:
