@@ -116,6 +116,20 @@ def test_kept_memory_goes_back_without_another_call():
     assert before - psutil.Process().memory_info().rss > 60 * N
 
 
+def test_memory_that_was_missed_is_kept_for_longer():
+    joined(NumPy, 1, 8 * N)
+    deadline = time.monotonic() + 60
+    while pool.reaping:
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    assert pool.patience == 0
+    pool.reaped_at = time.monotonic_ns()  # however long this process has had to wait for a core
+    joined(NumPy, 1, 8 * N)
+    assert pool.patience > 0
+    hc.empty_cache()
+    assert pool.patience == 0
+
+
 def test_kept_memory_goes_back_while_smaller_calls_go_on():
     kept = joined(NumPy, 1, 64 * N)
     joined(NumPy, 1, 16 * N)

@@ -5,7 +5,8 @@ split and merged to serve later results of any size. Three rules bound it:
 
 - what is kept, with what live results lose to rounding, is at most ``SLACK_BYTES`` over their recent peak;
 - a result that sets a new peak on fresh pages has outgrown what is kept, which shrinks to ``SLACK_BYTES``;
-- a timer thread releases what no result has needed for ``IDLE_TIME``, and ends when nothing is kept.
+- a timer thread releases what no result has needed for a while, and ends when nothing is kept. It waits
+  longer if what it released was soon needed again.
 
 Any thread may call ``take``, ``give`` and ``trim``, with or without the GIL.
 """
@@ -17,9 +18,19 @@ from typing import Any
 from halfcat.core.table import words
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import on_stack, pointer_to
-from halfcat.jit.system import atomic_swap, extern, floor_power_of_two, imax, imin, memcpy, memset, symbol
+from halfcat.jit.system import (
+    atomic_swap,
+    extern,
+    floor_power_of_two,
+    imax,
+    imin,
+    memcpy,
+    memset,
+    symbol,
+    udiv,
+)
 from halfcat.runtime.extents import absorb, add, carve, cut
-from halfcat.runtime.posix import SECOND, sched_yield, sleep, start_thread
+from halfcat.runtime.posix import SECOND, now, sched_yield, sleep, start_thread
 from halfcat.runtime.state import HUGE_PAGE, MAPPED_BYTES, POOLED_BYTES, Extent, Pool
 
 PAGE = mmap.PAGESIZE
@@ -29,8 +40,9 @@ USE_HUGE_PAGES, DISCARD = getattr(mmap, "MADV_HUGEPAGE", mmap.MADV_NORMAL), mmap
 HEADER_BYTES = 64
 #: Trades resident memory against misses where sizes vary and free ranges are too short.
 SLACK_BYTES = 16 * 1024 * 1024
-#: Trades how soon memory goes back against page faults in a loop with long steps.
-IDLE_TIME = SECOND
+#: The timer's tick, and the most ticks in one of its rounds. They trade how soon memory goes back against
+#: page faults in a loop with long steps.
+TICK, MOST_TICKS = SECOND, 5
 #: Address space is mapped and unmapped in ranges of at least this size. A shorter hole only loses its pages,
 #: since each hole that is unmapped takes one more of the process's 65,530 mappings.
 CHUNK_BYTES = 16 * 1024 * 1024
@@ -108,7 +120,7 @@ def trim(limit: int) -> int:
     pool = the_pool()
     lock(pool)
     release_above(pool, limit)
-    pool.peak = imin(pool.peak, pool.live + pool.kept.bytes)
+    pool.peak, pool.patience, pool.reaped = imin(pool.peak, pool.live + pool.kept.bytes), 0, 0
     unlock(pool)
     return 0
 
@@ -116,12 +128,17 @@ def trim(limit: int) -> int:
 @compiled
 def reap(unused: int) -> int:
     """The life of the timer thread."""
-    pool, running = the_pool(), True
+    pool, running, ticks = the_pool(), True, 0
     while running:
-        sleep(IDLE_TIME)
+        sleep(TICK)
+        time, ticks = now(), ticks + 1
         lock(pool)
-        release_above(pool, pool.kept.bytes - pool.idle)
-        pool.idle, pool.peak = pool.kept.bytes, imin(pool.peak, pool.live + pool.kept.bytes)
+        if ticks > pool.patience:
+            if pool.idle:
+                pool.reaped, pool.reaped_at = pool.idle, time
+            release_above(pool, pool.kept.bytes - pool.idle)
+            pool.idle, pool.peak, ticks = pool.kept.bytes, imin(pool.peak, pool.live + pool.kept.bytes), 0
+            pool.patience = pool.patience if pool.kept.bytes else 0
         pool.reaping = running = pool.kept.bytes > 0
         unlock(pool)
     return 0
@@ -177,6 +194,10 @@ def take(nbytes: int) -> int:
     lock(pool)
     # In `x = cat([x, ...])` results then alternate between a range's ends, and leave its middle in one piece.
     reused = carve(pool.kept, least, size, pool.latest, extent)
+    if not reused and pool.reaped + pool.kept.bytes >= least and pool.reaped:
+        late, pool.reaped = udiv(now() - pool.reaped_at, TICK), 0
+        if late < MOST_TICKS:  # a longer round would have kept memory for this result
+            pool.patience = imin(2 * (pool.patience + 1) + late, MOST_TICKS - 1)
     if not reused and pool.live + nbytes > pool.peak:
         release_above(pool, SLACK_BYTES)
     found = reused or carve(pool.vacant, size, size, 0, extent)

@@ -85,6 +85,8 @@ class Pool(Structure):
         *words("latest"),  # the address of the latest block
         *words("idle"),  # the least that was kept since the timer's last round: no result needed that much
         *words("reap", "reaping"),  # the timer thread's function, and whether it is running
+        *words("patience"),  # the ticks that a round lasts beyond the first
+        *words("reaped", "reaped_at"),  # what the timer last released, until it is missed, and when
         ("kept", Extents),  # free and resident
         ("vacant", Extents),  # free, and mapped without pages
     )

@@ -32,7 +32,7 @@ from halfcat.runtime.workers import LATE, run_on_workers, serve, the_team
 #: the call before, and would travel there and back on every call.
 LEFT_TO_OWNER = 2
 #: The work, in the units of ``wanted``, of a call or a burst of calls that is worth waking one more worker.
-WAKE_WORK = 24
+WAKE_WORK = 16
 #: A call continues a burst if the pause before it is no longer than the last call took, plus the first of
 #: these and at most the second. Workers spin for that long. Trades CPU time against a wake-up.
 LEAST_PAUSE, LONGEST_PAUSE = 20 * MICROSECOND, 300 * MICROSECOND
