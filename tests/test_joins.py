@@ -278,3 +278,33 @@ def test_the_libraries_own_names_may_be_given_to_halfcat():
         assert np.concatenate([np.ones((2, 2)), np.ones(0)]).shape == (2, 2)
         assert np.concatenate([np.ones((2, 2)).T, 1], axis=None).shape == (5,)
     """)
+
+
+@pytest.mark.parametrize("place", [2, 3, 70, -1])
+def test_one_odd_input_among_many_alike(backend, kernels_only, place):
+    """Inputs that are like the one before are read by a shortcut, which must notice each difference."""
+    x = backend.array(np.arange(48).reshape(12, 4))
+    cast = backend.cast(x[:2], "float32")
+    for odd in ([x[:3]], [x[:0]], [x[::2][:2]], [x[::2][:1], x[::2]], [x[:4].T], [cast], [x[0, :0]]):
+        inputs = [x[i % 10 :][:2] for i in range(150)]
+        inputs[place:place] = odd
+        assert_same(hc.cat(inputs), backend.cat([piece for piece in inputs if piece.ndim == 2]))
+
+
+def test_one_misshapen_input_among_many_alike(backend):
+    x = backend.array(np.ones((2, 4)))
+    for odd in (x[:, :3], x[:, :, None]):
+        with pytest.raises(hc.ShapeError, match="input 300 has"):
+            hc.cat([*[x] * 300, odd, x])
+
+
+def test_one_special_tensor_among_many_alike():
+    rows = [torch.full((4,), float(i)) for i in range(300)]
+    hc.stack(rows)
+    assert hc.stack([*rows, torch.ones(4, requires_grad=True)]).requires_grad
+    strided = [torch.ones(8)[::2]] * 300
+    assert hc.stack([*strided, torch.full((4,), 2j).conj().imag])[-1].tolist() == [-2] * 4
+    for nbytes in (0, 12):
+        shrunk = torch.ones(4)
+        shrunk.untyped_storage().resize_(nbytes)
+        assert hc.explain([*rows, shrunk]).startswith("torch joins")

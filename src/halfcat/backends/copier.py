@@ -114,7 +114,9 @@ def table_copier(natives: Natives, engine: Engine, *, padded: bool = False) -> t
     describe_fill = engine.describe_fill or describe
     the_dtypes = symbol(f"halfcat_{natives.name}_dtypes", DtypeTable)
     by_dtype, like_numpy = symbol(f"halfcat_{natives.name}_by_dtype"), int(natives.name == "numpy")
-    collect = collector(describe, natives.prefetch_metadata, padding.largest_size if padded else common_size)
+    collect = collector(
+        describe, natives.peek, natives.prefetch_metadata, padding.largest_size if padded else common_size
+    )
     arrange = padding.row_major if padded else natives.arrange
     add_fills = padding.add_fills if padded else primitive(lambda *_: None)
 

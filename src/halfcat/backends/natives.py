@@ -16,7 +16,7 @@ class Natives(NamedTuple):
     name: str
     #: ``()``: the status of the thread's state, such as an active torch mode.
     blocked: Any
-    #: ``(object, view, mode)``: a status, having filled in the view.
+    #: ``(object, view, mode)``: a status, having filled in the view. With CUT, it will be written.
     describe: Any
     #: ``(table, stack, order)``: lists the axes of a join's result, outermost first.
     arrange: Any
@@ -26,6 +26,10 @@ class Natives(NamedTuple):
     finish: Any
     #: ``(near, far)``: prefetches for two objects that ``describe`` is about to read.
     prefetch_metadata: Any
+    #: ``(object, model, mode)``: a shortcut to an array of the kind, dtype and rank of a ``model`` that
+    #: ``describe`` has accepted for reading. It gives the address, the bytes that may be read from there, the
+    #: sizes and the strides. The address is 0 for any other object. None if there is no such shortcut.
+    peek: Any
 
 
 def natives_of(backend: str, parameters: Any) -> Natives:

@@ -21,8 +21,8 @@ from halfcat.core.table import (
     View,
 )
 from halfcat.jit.compiler import compiled
-from halfcat.jit.structs import address_of, on_stack, pointer_to
-from halfcat.jit.system import imax, imin, malloc, udiv
+from halfcat.jit.structs import address_of, never_inline, on_stack, pointer_to, primitive, words_at
+from halfcat.jit.system import imax, imin, malloc, select, udiv
 
 as_layout, as_table = pointer_to(PieceLayout), pointer_to(Table)
 new_axes, new_view = on_stack(c_int64, AXES), on_stack(View)
@@ -33,12 +33,25 @@ broadcasts = compiled(shapes.broadcasts)
 # No array is this large, but broadcast inputs can claim to be; sums below it cannot overflow.
 MAX_BYTES = 1 << 60
 #: How many inputs ahead their descriptions are fetched into cache.
-LOOKAHEAD = 8
+LOOKAHEAD = 24
 
 
 @compiled
 def kind_of(dtype_code: int) -> int:
     return dtype_code >> KIND_SHIFT & KIND_MASK
+
+
+@compiled
+def has_one_layout(table: Table) -> bool:
+    return table.layouts + table.layout_bytes == table.layouts_end
+
+
+@compiled
+def has_casts(table: Table) -> bool:
+    differences = 0
+    for at in range(table.layouts, table.layouts_end, table.layout_bytes):
+        differences |= as_layout(at).dtype_code ^ table.whole.dtype_code
+    return differences != 0
 
 
 @compiled
@@ -60,11 +73,46 @@ def flatten(view: View, room: Any) -> bool:
     return True
 
 
-def collector(describe: Any, prefetch_metadata: Any, size_of: Any = common_size) -> Any:
-    """Build ``collect`` around a backend's ``describe(object, view, mode)``, which returns a status.
+def _alike_adder(peek: Any, prefetch_metadata: Any) -> Any:
+    @compiled
+    def add_alike(pieces: Any, items: Any, count: int, view: View, varies: int, mode: int) -> int:
+        """Add pieces for the ``count`` inputs, after the first, while they fit its layout. Returns how many.
 
-    Where ``mode`` has CUT, the object is going to be written.
-    """
+        The first is ``pieces[0]``. ``view`` has the layout's geometry, whose size on ``varies`` is free.
+        """
+        never_inline()
+        model, rank, needed, steps = items[0], view.rank, view.sizes, view.strides
+        layout, extent, fixed = pieces[0].layout, pieces[0].extent, new_axes()
+        total, step, reach = pieces[0].start + extent, 0, view.dtype_code & WIDTH_MASK
+        for d in range(rank):  # an input takes `reach` bytes, and `step` more for each further index
+            fixed[d] = -(d != varies)
+            if fixed[d]:
+                reach += (needed[d] - 1) * steps[d] * view.unit
+            else:
+                step = steps[d] * view.unit
+        for i in range(1, count):
+            if i + 2 * LOOKAHEAD < count:
+                prefetch_metadata(items[i + LOOKAHEAD], items[i + 2 * LOOKAHEAD])
+            address, room, sizes, strides = peek(items[i], model, mode)
+            if address == 0:
+                return i - 1
+            changes = 0
+            for d in range(rank):
+                changes |= (sizes[d] ^ needed[d]) & fixed[d] | strides[d] ^ steps[d]
+            extent = sizes[varies] if varies != NO_AXIS else extent
+            if changes or not 0 < extent < MAX_BYTES - total or reach + (extent - 1) * step > room:
+                return i - 1
+            piece = pieces[i]
+            piece.address, piece.start, piece.extent, piece.layout = address, total, extent, layout
+            total += extent
+        return count - 1
+
+    return add_alike
+
+
+def collector(describe: Any, peek: Any, prefetch_metadata: Any, size_of: Any = common_size) -> Any:
+    """Build ``collect`` around those three of a backend's ``Natives``. ``peek`` may be None."""
+    add_alike = _alike_adder(peek, prefetch_metadata) if peek else primitive(lambda *_: None)
 
     @compiled
     def collect(table: Table, arrays: Any, dim: int, mode: int) -> int:
@@ -73,58 +121,55 @@ def collector(describe: Any, prefetch_metadata: Any, size_of: Any = common_size)
         The caller sets ``table.pieces`` to null first, and frees the pieces afterwards.
         """
         view, needed, steps, vector, stack = new_view(), new_axes(), new_axes(), new_axes(), mode & STACK
-        rank = axis = free_axis = count = total = kinds = dtype_code = layout_bytes = 0
-        order = -1
-        layout, pieces, whole = as_layout(0), table.pieces, table.whole.dims
-        for i in range(arrays.size):
-            if i + 2 * LOOKAHEAD < arrays.size:
+        axis = free_axis = varies = count = total = kinds = dtype_code = layout_code = layout_bytes = 0
+        order = rank = -1
+        layout, pieces, whole, size = as_layout(0), table.pieces, table.whole.dims, arrays.size
+        i = -1
+        while i + 1 < size:
+            i += 1
+            if i + 2 * LOOKAHEAD < size:
                 prefetch_metadata(arrays.items[i + LOOKAHEAD], arrays.items[i + 2 * LOOKAHEAD])
             status = describe(arrays.items[i], view, mode)
             if status != OK or (mode & FLAT and not flatten(view, vector)):
                 return status if status else UNSUPPORTED
             sizes, strides = view.sizes, view.strides
-            dtype_code = view.dtype_code if i == 0 or view.dtype_code == dtype_code else 0
-            kinds |= 1 << kind_of(view.dtype_code)
             order &= view.order
-            if stack == 0 and is_skipped(sizes, view.rank):
-                continue
-            shared = address_of(layout) != 0
-            if not shared:
-                rank = view.rank
-                axis = wrap_axis(dim, rank + stack)
-                if axis == NO_AXIS or rank > MAX_RANK:
-                    return SHAPE_MISMATCH if axis == NO_AXIS else UNSUPPORTED
-                for d in range(rank):
-                    needed[d] = sizes[d]
-                free_axis = NO_AXIS if stack else axis
-                layout_bytes = LAYOUT_HEADER_BYTES + (rank + stack + 1) * DIM_BYTES
-                table.pieces = malloc(arrays.size * (PIECE_BYTES + layout_bytes))
-                pieces = table.pieces
-                if address_of(pieces) == 0:
-                    return NO_MEMORY
-                table.layouts = address_of(pieces[arrays.size])
-                layout = as_layout(table.layouts - layout_bytes)
-            if view.rank != rank:
-                return SHAPE_MISMATCH
-            extent = 1 if stack else sizes[axis]
-            if shared:  # with the input before, whose sizes and strides are `needed` and `steps`
-                known = layout.dims[axis].size
-                changes = (layout.dtype_code ^ view.dtype_code) | (known < 2 and known != extent)
-                for d in range(rank):
-                    changes |= (sizes[d] ^ needed[d]) * (d != free_axis) | (strides[d] ^ steps[d]) * (
-                        sizes[d] != 1
-                    )
-                shared = changes == 0
-            if not shared:
-                if not mode & PAD and first_difference(sizes, needed, rank, free_axis) != NO_AXIS:
+            # An input shares the latest layout if it has `needed` and `steps`, but for its size on `varies`.
+            changes = (view.dtype_code ^ layout_code) | (view.rank ^ rank)
+            for d in range(0 if changes else rank):
+                changes |= select(d == varies, 0, sizes[d] ^ needed[d])
+                changes |= select(sizes[d] == 1, 0, strides[d] ^ steps[d])
+            if changes:
+                dtype_code = view.dtype_code if i == 0 or view.dtype_code == dtype_code else 0
+                kinds |= 1 << kind_of(view.dtype_code)
+                if stack == 0 and is_skipped(sizes, view.rank):
+                    continue
+                if rank < 0:
+                    rank = view.rank
+                    axis = wrap_axis(dim, rank + stack)
+                    if axis == NO_AXIS or rank > MAX_RANK:
+                        return SHAPE_MISMATCH if axis == NO_AXIS else UNSUPPORTED
+                    free_axis = NO_AXIS if stack else axis
+                    layout_bytes = LAYOUT_HEADER_BYTES + (rank + stack + 1) * DIM_BYTES
+                    table.pieces = malloc(size * (PIECE_BYTES + layout_bytes))
+                    pieces = table.pieces
+                    if address_of(pieces) == 0:
+                        return NO_MEMORY
+                    table.layouts = address_of(pieces[size])
+                    layout = as_layout(table.layouts - layout_bytes)
+                elif view.rank != rank or (
+                    not mode & PAD and first_difference(sizes, needed, rank, free_axis) != NO_AXIS
+                ):
                     return SHAPE_MISMATCH
-                layout = as_layout(address_of(layout) + layout_bytes)
-                layout.dtype_code, layout.offset = view.dtype_code, 0
+                layout, layout_code = as_layout(address_of(layout) + layout_bytes), view.dtype_code
+                layout.dtype_code, layout.offset = layout_code, 0
                 layout.dims[axis].size, layout.dims[axis].stride = 1, 0
                 for d in range(rank):
                     slot = layout.dims[d + (stack & (d >= axis))]
                     slot.size, slot.stride = sizes[d], strides[d] * view.unit * (sizes[d] != 1)
                     needed[d], steps[d] = sizes[d], strides[d]
+                varies = free_axis if layout.dims[axis].size > 1 else NO_AXIS
+            extent = 1 if stack else sizes[axis]
             if extent:
                 piece = pieces[count]
                 piece.address, piece.start, piece.extent, piece.layout = view.address, total, extent, layout
@@ -132,6 +177,12 @@ def collector(describe: Any, prefetch_metadata: Any, size_of: Any = common_size)
                 total += imin(extent, MAX_BYTES)
                 if total >= MAX_BYTES:
                     return UNSUPPORTED
+                if not (changes or order or mode & (CUT | FLAT)):  # more of the same are likely to follow
+                    view.sizes, view.strides = address_of(needed), address_of(steps)
+                    items = words_at(address_of(arrays.items) + 8 * i)
+                    added = add_alike(piece, items, size - i, view, varies, mode)
+                    i, count = i + added, count + added
+                    total = pieces[count - 1].start + pieces[count - 1].extent
         if count == 0:
             return EMPTY
         table.rank, table.axis, table.count, table.cut = rank + stack, axis, count, mode & CUT

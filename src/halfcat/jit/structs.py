@@ -166,3 +166,5 @@ def on_stack(ctype: Any, count: int = 1) -> Any:
 
 address_of = primitive(lambda builder, pointer: pointer)
 words_at = pointer_to(ctypes.c_int64)
+#: Keeps the function that calls it out of its own callers, so that a hot loop has the registers to itself.
+never_inline = primitive(lambda builder: builder.function.attributes.add("noinline"))

@@ -5,12 +5,12 @@ from typing import Any
 from halfcat.backends.dtypes import NUMBERS, DtypeTable
 from halfcat.backends.natives import Natives
 from halfcat.backends.numpy.internals import SWAPPED, WRITEABLE, Array
-from halfcat.core.build import as_layout, new_axes
+from halfcat.core.build import MAX_BYTES, as_layout, new_axes
 from halfcat.core.modes import CUT
 from halfcat.core.status import OK, UNSUPPORTED, UNSUPPORTED_DTYPE, UNSUPPORTED_OUT
 from halfcat.core.table import NUMBER_SHIFT, WIDTH_MASK, Table, View
 from halfcat.jit.compiler import compiled
-from halfcat.jit.structs import pointer_to
+from halfcat.jit.structs import address_of, pointer_to, words_at
 from halfcat.jit.system import decref, extern, prefetch, symbol
 
 as_array, the_dtypes = pointer_to(Array), symbol("halfcat_numpy_dtypes", DtypeTable)
@@ -40,6 +40,18 @@ def describe(address: int, view: View, mode: int) -> int:
     if mode & CUT and not array.flags & WRITEABLE:
         return UNSUPPORTED_OUT
     return OK if view.dtype_code else UNSUPPORTED_DTYPE
+
+
+@compiled
+def peek(address: int, model: int, mode: int) -> tuple[int, int, Any, Any]:
+    array, known = as_array(address), as_array(model)
+    if (
+        array.type == known.type
+        and address_of(array.descr) == address_of(known.descr)
+        and array.rank == known.rank
+    ):
+        return array.data, MAX_BYTES, array.sizes, array.strides
+    return 0, 0, words_at(0), words_at(0)
 
 
 @compiled
@@ -95,4 +107,4 @@ def finish(written: int, flags: int) -> int:
 
 
 def natives() -> Natives:
-    return Natives("numpy", blocked, describe, arrange, create, finish, prefetch_metadata)
+    return Natives("numpy", blocked, describe, arrange, create, finish, prefetch_metadata, peek)

@@ -79,4 +79,4 @@ def device_unit(cpu_offsets: list[int], offsets: list[int], device_type: int, pa
 
     engine = Engine(prepare, execute, report, nothing, natives(*cpu_offsets).describe)
     builtins = pad_builtins if padded else copy_builtins
-    return builtins(on_any_device._replace(describe=describe, create=create), engine)
+    return builtins(on_any_device._replace(peek=None, describe=describe, create=create), engine)

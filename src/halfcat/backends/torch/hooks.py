@@ -170,7 +170,7 @@ def _hook(number: int, bytes_of: Any, attempt: Any) -> Any:
 
 def hooks_unit(found: Sequence[int]) -> list[Any]:
     offsets = Offsets(*found)
-    read, allocate, prefetch_impls = tensor_access(offsets)
+    read, allocate, prefetch_impls, peek = tensor_access(offsets)
     numel_at, dtype_at = offsets.dtype - 1, offsets.dtype
 
     @compiled
@@ -193,7 +193,7 @@ def hooks_unit(found: Sequence[int]) -> list[Any]:
         delete(handle)
         return impl
 
-    natives = Natives("torch", nothing, describe, arrange, create, nothing, prefetch_impls)
+    natives = Natives("torch", nothing, describe, arrange, create, nothing, prefetch_impls, peek)
     engine = CPU_ENGINE._replace(execute=execute, report=nothing, pooled_bytes=unprofiled_pooled_bytes)
     carry_out, _ = table_copier(natives, engine)
 

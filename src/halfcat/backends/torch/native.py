@@ -131,6 +131,8 @@ class TensorAccess(NamedTuple):
     allocate: Any
     #: ``(near, far)``: prefetches the storage of one and the fields of the other. Either may be 0.
     prefetch_impls: Any
+    #: As in ``Natives``. It does not look at gradients, and takes 0 for an object that is no tensor.
+    peek_impl: Any
 
 
 def tensor_access(offsets: Offsets) -> TensorAccess:
@@ -169,6 +171,18 @@ def tensor_access(offsets: Offsets) -> TensorAccess:
         return OK if dtype_code else UNSUPPORTED_DTYPE
 
     @compiled
+    def peek_impl(address: int, model: int, mode: int) -> tuple[int, int, Any, Any]:
+        impl, known = words_at(address), words_at(model)
+        if address and impl[key_set] == known[key_set] and impl[rank_at] == known[rank_at] <= INLINE_RANK:
+            storage, number = words_at(impl[storage_at]), known[dtype_at] & 0xFFFF
+            if impl[dtype_at] & 0xFFFF == number and impl[storage_at] and storage[data_at]:
+                skipped = impl[offset_at] * (the_dtypes().by_number[number] & WIDTH_MASK)
+                sizes, strides = address + 8 * (rank_at + 1), address + 8 * (rank_at + 1 + INLINE_RANK)
+                room = storage[nbytes_at] - skipped
+                return storage[data_at] + skipped, room, words_at(sizes), words_at(strides)
+        return 0, 0, words_at(0), words_at(0)
+
+    @compiled
     def give_block(impl: int, block: int, nbytes: int) -> None:
         """Give a tensor that nobody has seen a block of the pool for its memory."""
         storage = words_at(words_at(impl)[storage_at])
@@ -203,7 +217,7 @@ def tensor_access(offsets: Offsets) -> TensorAccess:
             prefetch(words_at(near)[storage_at] + 16)
             prefetch(words_at(near)[storage_at] + 64)
 
-    return TensorAccess(read, allocate, prefetch_impls)
+    return TensorAccess(read, allocate, prefetch_impls, peek_impl)
 
 
 @compiled
@@ -213,9 +227,14 @@ def impl_of(tensor: int) -> int:
     return words_at(tensor + HANDLE_OFFSET)[0] if kind == tensor_type() or kind == parameter_type() else 0
 
 
+@compiled
+def is_recorded(impl: int, mode: int) -> bool:
+    return not mode & DETACHED and requires_grad(impl) != 0 and grad_enabled() != 0
+
+
 def natives(*found: int) -> Natives:
     offsets = Offsets(*found)
-    read, allocate, prefetch_impls = tensor_access(offsets)
+    read, allocate, prefetch_impls, peek_impl = tensor_access(offsets)
     key_set, normal_keys, inference_keys = offsets.key_set, offsets.normal_keys, offsets.inference_keys
 
     @compiled
@@ -225,11 +244,17 @@ def natives(*found: int) -> Natives:
             return UNSUPPORTED
         is_inference = words_at(impl)[key_set] == inference_keys
         if is_inference or words_at(impl)[key_set] == normal_keys:
-            if not mode & DETACHED and requires_grad(impl) and grad_enabled():
+            if is_recorded(impl, mode):
                 return REQUIRES_GRAD
             if mode & CUT and is_inference and ask(in_inference_mode()) != 1:
                 return UNSUPPORTED_OUT
         return read(impl, view, mode)
+
+    @compiled
+    def peek(tensor: int, model: int, mode: int) -> tuple[int, int, Any, Any]:
+        impl = impl_of(tensor)
+        address, room, sizes, strides = peek_impl(impl, words_at(model + HANDLE_OFFSET)[0], mode)
+        return 0 if address == 0 or is_recorded(impl, mode) else address, room, sizes, strides
 
     @compiled
     def create(dtype_code: int, rank: int, sizes: Any, strides: Any, pooled_bytes: int) -> int:
@@ -240,4 +265,4 @@ def natives(*found: int) -> Natives:
     def prefetch_metadata(near: int, far: int) -> None:
         prefetch_impls(impl_of(near), impl_of(far))
 
-    return Natives("torch", blocked, describe, arrange, create, finish, prefetch_metadata)
+    return Natives("torch", blocked, describe, arrange, create, finish, prefetch_metadata, peek)
