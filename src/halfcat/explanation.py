@@ -19,6 +19,7 @@ _KERNELS = {
     state.LINE: "gather broadcast, reversed or stepped rows into vectors",
     state.CONVERT: "cast while copying",
     state.TRANSPOSE: "transpose tiles in registers",
+    state.SHUFFLE: "shuffle short rows together in registers",
     state.INTERLEAVE: "interleave the inputs in registers",
 }
 

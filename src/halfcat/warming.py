@@ -34,6 +34,7 @@ def _layouts(library: Any, x: Any) -> None:
     hc.split(hc.cat([x, x.T, x[:, ::2], library.broadcast_to(x[:, :1], x.shape)], 1), 7, 1)
     hc.cat([x.T, x, x[:, :1]], 1)  # rows that are not whole cache lines have a transposition of their own
     hc.unstack(hc.stack([x] * 40, -1), -1)
+    hc.cat([x.reshape(-1, 2), x.reshape(-1, 2)[:, :1]] * 2, 1)  # rows of a few numbers
     for channels in (2, 3, 4):
         image = hc.stack([x] * channels, -1)
         hc.unstack(image, -1)

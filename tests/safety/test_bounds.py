@@ -1,5 +1,7 @@
 """The kernels use raw addresses. Here a stray access kills the process, and sizes pass 32 bits."""
 
+import math
+
 import numpy as np
 import pytest
 from support import (
@@ -125,6 +127,51 @@ def test_narrow_pieces_spill_over_nothing(seed):
         assert_same(around, expected)
         pieces = hc.split(around[part], widths, 2, out=[fenced(rng, np.zeros_like(x)) for x in inputs])
         assert all(map(np.array_equal, pieces, inputs))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_short_innermost_axes(seed):
+    """Those that are shuffled as records or taken for wider elements, beside memory that stays."""
+    rng = np.random.default_rng([13, seed])
+    for draw in range(40):
+        dtype, count = np.dtype(rng.choice(["u1", "i2", "i2", "i4", "c16"])), int(rng.choice([1, 2, 3, 9]))
+        inner = rng.integers(1, rng.choice([3, 6, 20]), rng.integers(1, 4)).tolist()
+        nbytes = STREAM_BYTES // 2 + 1000 if draw == 0 else rng.integers(33_000, 400_000)
+        shape = [nbytes // (count * math.prod(inner) * dtype.itemsize) + 2, *inner]
+        shape = [3, shape[0] // 3 + 1, *inner] if rng.random() < 0.3 else shape
+        dim, alike, inputs = int(rng.choice([0, -1, rng.integers(len(shape))])), rng.random() < 0.6, []
+        for i in range(count):
+            if i == 0 or not alike:
+                order, steps, _ = layout = draw_layout(rng, NumPy, len(shape))
+                if rng.random() < 0.8:
+                    order[:] = sorted(order, key=lambda d: d if d < len(shape) - len(inner) else len(shape))
+                    steps[: -len(inner)] = 1
+                if rng.random() < 0.6:
+                    steps[:] = 1
+                shape[dim] = max(shape[dim] + int(rng.integers(-1, 2)), 1)
+            inputs.append(fenced(rng, laid_out(rng, NumPy, shape, dtype.name, layout)[0]))
+        joined = np.ascontiguousarray(np.concatenate(inputs, dim))
+        skipped = int(rng.choice([0, 5]))
+        around = fenced(rng, np.ones(joined.size + 2 * skipped, dtype))
+        expected, out = around.copy(), around[skipped:][: joined.size].reshape(joined.shape)
+        expected[skipped:][: joined.size] = joined.ravel()
+        hc.cat(inputs, dim, out=out)
+        assert_same(around, expected)
+        pieces = [fenced(rng, np.zeros(x.shape, dtype)) for x in inputs]
+        hc.split(out, [x.shape[dim] for x in inputs], dim, out=pieces)
+        assert all(piece.tobytes() == x.tobytes() for piece, x in zip(pieces, inputs, strict=True))
+
+
+@pytest.mark.parametrize("width", [3, 24, 64, 80])
+def test_short_runs_are_streamed_right(width):
+    """They are put together in scratch. Rows of the result touch or not, and start anywhere in a line."""
+    rng = np.random.default_rng([14, width])
+    x = fenced(rng, rng.integers(0, 2**15, (12, STREAM_BYTES // (48 * width) + 7, width), "i2"))
+    for source in (x.swapaxes(0, 1), x.reshape(-1, 12, width).swapaxes(0, 1)):
+        for gap in (0, 1):
+            around = np.zeros((len(source), source.shape[1] + gap, width), "i2")
+            hc.contiguous(source, out=around[:, gap:])
+            assert np.array_equal(around[:, gap:], source) and not around[:, :gap].any()
 
 
 @pytest.mark.parametrize("dtype", ["u1", "i2", "i8"])

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from halfcat.core.build import kind_of
+from halfcat.core.build import has_one_layout, kind_of
 from halfcat.core.status import TINY_BYTES
 from halfcat.core.table import WIDTH_MASK, PieceLayout
 from halfcat.jit.compiler import compiled
@@ -49,6 +49,12 @@ the_kernels = symbol("halfcat_kernels", Kernels)
 
 
 @compiled
+def is_lane(width: int) -> bool:
+    """Whether vectors have lanes of this width."""
+    return width <= 8 and width & width - 1 == 0
+
+
+@compiled
 def move_key(
     family: int,
     width: int,
@@ -60,7 +66,7 @@ def move_key(
     source_col: int,
 ) -> int:
     """The best kernel for a block that is not cast. ``family`` is that of its transposition, if it is one."""
-    if target_col != width or width > 8:
+    if target_col != width or not is_lane(width):
         return RUNS
     if source_row == width and (source_col != width or family != TRANSPOSE) and imin(rows, cols) > 1:
         lanes = udiv(CACHE_LINE, width)
@@ -100,7 +106,8 @@ def use_generic_kernel(nbytes: int) -> bool:
 
 @compiled
 def thicken(job: Job, d: int, size: int) -> None:
-    job.tile[d] = imax(job.tile[d], imin(size, udiv(THICK_BYTES, job.table.whole.dtype_code & WIDTH_MASK)))
+    thickness = imax(udiv(THICK_BYTES, job.table.whole.dtype_code & WIDTH_MASK), ENOUGH_ROWS)
+    job.tile[d] = imax(job.tile[d], imin(size, thickness))
 
 
 @compiled
@@ -177,8 +184,7 @@ def choose_kernel(job: Job, layout: PieceLayout) -> int:
             layout.gather, layout.scatter = kernel_at(key), kernel_at(RUNS)
         return access
 
-    alike = table.layouts + table.layout_bytes == table.layouts_end
-    if alike and 0 < axis == rank - 1 and table.count == whole[axis].size:
+    if has_one_layout(table) and 0 < axis == rank - 1 and table.count == whole[axis].size:
         # Like pieces, each one element of the last axis, are the lines of one transposition.
         line, step, across = dims[axis - 1], whole[axis - 1].stride, whole[axis].stride
         if table.cut:

@@ -10,10 +10,10 @@ from halfcat.jit.structs import address_of, on_stack, pointer_to
 from halfcat.jit.system import atomic_or, call, ceil_div, imax, imin, memcpy, udiv
 from halfcat.kernels.cpu.choice import the_kernels
 from halfcat.kernels.cpu.copy.permutes import is_permuted
-from halfcat.kernels.cpu.copy.runs import padded_run
+from halfcat.kernels.cpu.copy.runs import LONG_RUN, new_block, padded_run, prefetch_run
 from halfcat.kernels.cpu.schedule import STAGED_BYTES, schedule
 from halfcat.kernels.cpu.state import STREAMED_RUN, CopyBlock, Job
-from halfcat.kernels.cpu.strips import ListedCall, copy_strips, list_call, new_block, prefetch_runs
+from halfcat.kernels.cpu.strips import ListedCall, copy_strips, list_call
 from halfcat.kernels.cpu.tiles import MAX_LISTED
 from halfcat.kernels.simd.vectors import CACHE_LINE
 
@@ -59,6 +59,27 @@ def may_spill(job: Job, layout: PieceLayout, corner: Any) -> bool:
 
 
 @compiled
+def copy_small_pieces(job: Job, first: int, high: int) -> int:
+    """Copy pieces that are each one short run, while they are like the ``first`` and end by ``high``.
+
+    The call of a kernel would cost more than the copy. Returns the number of the next piece.
+    """
+    table, ahead, fetched = job.table, job.ahead, job.fetched
+    pieces, count, cut, width = table.pieces, table.count, table.cut, table.whole.dims[0].stride
+    layout, limit = pieces[first].layout, STREAMED_RUN if job.stream else LONG_RUN
+    known, origin = address_of(layout), table.address + layout.offset
+    for i in range(first, count):
+        piece = pieces[i]
+        in_whole, nbytes = origin + piece.start * width, piece.extent * width
+        if nbytes >= limit or piece.start + piece.extent > high or address_of(piece.layout) != known:
+            return i
+        if ahead and i + ahead < count:
+            prefetch_run(pieces[i + ahead].address, fetched)
+        memcpy(piece.address if cut else in_whole, in_whole if cut else piece.address, nbytes)
+    return count
+
+
+@compiled
 def copy_tile(address: int, number: int) -> int:
     """Copy the part of every piece that lies in one tile of a job."""
     job = as_job(address)
@@ -66,7 +87,7 @@ def copy_tile(address: int, number: int) -> int:
     rank, axis, cut, whole, pieces = table.rank, table.axis, table.cut, table.whole.dims, table.pieces
     corner, sizes, index, block = new_axes(), new_axes(), new_axes(), new_block()
     block.width, block.stream, block.distant = table.whole.dtype_code & WIDTH_MASK, job.stream, job.distant
-    origin, runs = table.address, the_kernels().addresses[0]
+    origin, runs, block.plan = table.address, the_kernels().addresses[0], address_of(job.plan)
     for d in range(rank - 1, -1, -1):
         tiles = ceil_div(whole[d].size, job.tile[d]) if number else 1
         rest = udiv(number, tiles)
@@ -86,9 +107,9 @@ def copy_tile(address: int, number: int) -> int:
         first, end = (middle + 1, end) if passed else (first, middle)
 
     flags = known = shift = outer = missed = plain = spills = 0
-    dense = job.dense
-    for i in range(first, table.count):
-        piece = pieces[i]
+    dense, i = job.dense, first
+    while i < table.count:
+        piece, i = pieces[i], i + 1
         if piece.start >= high:
             break
         layout = piece.layout
@@ -108,6 +129,10 @@ def copy_tile(address: int, number: int) -> int:
             plain, spills = in_runs and rank == 1, in_runs and may_spill(job, layout, corner)
         if missed:
             continue
+        after = copy_small_pieces(job, i - 1, high) if plain and low <= piece.start else 0
+        if after >= i:
+            i = after
+            continue
         start = imax(piece.start, low)
         in_whole, in_piece = origin + layout.offset + (start - low) * whole_step, shift
         if job.interleaved:
@@ -118,12 +143,8 @@ def copy_tile(address: int, number: int) -> int:
         else:
             sizes[axis] = imin(piece.start + piece.extent, high) - start
             in_piece += piece.address + (start - piece.start) * dims[axis].stride
-            if job.ahead and i + job.ahead < table.count:
-                prefetch_runs(pieces[i + job.ahead].address + shift, 1, 0, job.fetched)
-            nbytes = sizes[axis] * whole_step
-            if plain and nbytes < STREAMED_RUN:  # the call of a kernel would cost more than the copy
-                memcpy(in_piece if cut else in_whole, in_whole if cut else in_piece, nbytes)
-                continue
+            if job.ahead and i + job.ahead <= table.count:
+                prefetch_run(pieces[i - 1 + job.ahead].address + shift, job.fetched)
         block.rows, block.cols = sizes[rows], sizes[cols]
         if spills and block.cols * block.width < CACHE_LINE:
             padded = padded_run(block.cols)

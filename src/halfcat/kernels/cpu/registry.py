@@ -12,6 +12,7 @@ def kernel_unit(key: int) -> Unit:
     first, second, third, fourth = (key // place % 256 for place in state.PARAMETERS)
     module, function, parameters = {
         state.RUNS: ("runs", "runs_unit", ()),
+        state.SHUFFLE: ("shuffles", "shuffle_unit", ()),
         state.LINE: ("lines", "line_unit", (first, second - state.STEP_BIAS)),
         state.CONVERT: ("lines", "convert_unit", (first, second, third)),
     }.get(family, ("transposes", "transpose_unit", (family, first, second, third, fourth)))

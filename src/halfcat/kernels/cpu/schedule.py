@@ -1,18 +1,22 @@
 """Compiled: decides a simplified table's kernels, tiles, threads, streaming and prefetching."""
 
-from halfcat.core.build import as_layout
+from halfcat.core.build import as_layout, has_casts
 from halfcat.core.status import INPUT_BYTES, TINY_BYTES
 from halfcat.core.table import WIDTH_MASK
 from halfcat.jit.compiler import compiled
-from halfcat.jit.system import ceil_div, imax, imin, udiv
+from halfcat.jit.system import imax, imin, udiv
 from halfcat.kernels.cpu.choice import (
     CONTIGUOUS,
     CROSSED,
     MAX_PACKED,
+    STRIDED,
     choose_kernel,
     the_kernels,
     use_generic_kernel,
 )
+from halfcat.kernels.cpu.copy.runs import LONG_RUN
+from halfcat.kernels.cpu.copy.shuffles import HAS_SHUFFLES
+from halfcat.kernels.cpu.records import plan_records, widen_elements
 from halfcat.kernels.cpu.state import STREAMED_RUN, Job
 from halfcat.kernels.cpu.tiles import (
     FEW_PIECES,
@@ -23,6 +27,7 @@ from halfcat.kernels.cpu.tiles import (
     shape_strips,
     shape_tiles,
 )
+from halfcat.kernels.simd.vectors import CACHE_LINE
 
 #: A tile's bytes before or after a cast that is staged, which bounds the stack space that staging takes.
 STAGED_BYTES = 32 * 1024
@@ -30,7 +35,8 @@ STAGED_BYTES = 32 * 1024
 THREAD_BYTES = 256 * 1024
 #: What starting a run costs, counted in the same way.
 RUN_COST = 32
-#: From this size the result would not stay in cache, so it is streamed past it.
+#: A result that adds up to this with its source would not stay in cache, so it is streamed past it.
+#: memcpy does not load what it overwrites, and gains less: there the source counts half.
 STREAM_BYTES = 32 * 1024 * 1024
 #: From this much work, pieces and their rows are unlikely to be in cache, so they are prefetched.
 PREFETCH_BYTES = 2 * 1024 * 1024
@@ -50,16 +56,22 @@ def schedule(job: Job) -> int:
         tile[d] = 1
     work = job.bytes + table.count * INPUT_BYTES
     job.skip_jit &= work < TINY_BYTES
+    in_records, casts = False, has_casts(table)
+    if job.bytes >= TINY_BYTES and not (casts or table.fill):
+        in_records = HAS_SHUFFLES and not table.cut and plan_records(table, job.plan)
+        if not in_records:
+            widen_elements(table)
+        width = table.whole.dtype_code & WIDTH_MASK
     budget = udiv(imax(imin(job.bytes >> 3, LARGE_TILE_BYTES), SMALL_TILE_BYTES), width)
 
-    job.stream, job.distant = job.bytes >= STREAM_BYTES, job.bytes > PREFETCH_BYTES
+    job.distant = job.bytes > PREFETCH_BYTES
     job.strip = job.lead = job.dense = job.ahead = 0
-    in_strips = job.distant and not table.fill
+    in_strips = job.distant and not (table.fill or in_records)
     shortest_run, widest, missing, at = job.bytes, width, 0, table.layouts
     while at < table.layouts_end:
         layout = as_layout(at)
         at += table.layout_bytes
-        access = choose_kernel(job, layout)
+        access = STRIDED if in_records else choose_kernel(job, layout)
         missing = imin(missing, imin(layout.kernel, layout.gather))
         widest = imax(widest, layout.dtype_code & WIDTH_MASK)
         if layout.gather:
@@ -74,7 +86,10 @@ def schedule(job: Job) -> int:
             by_element = layout.kernel == the_kernels().addresses[0] or layout.gather
             shortest_run = imin(shortest_run, width if by_element else RUN_COST)
 
-    most_threads = udiv(2 * work, THREAD_BYTES)  # below this, moving memory between cores costs more
+    by_memcpy = shortest_run >= LONG_RUN and not casts
+    job.stream = job.bytes + (udiv(job.bytes, width) * widest >> by_memcpy) >= STREAM_BYTES
+    # With more threads than this, moving memory and the table between cores costs more than they save.
+    most_threads = udiv(2 * imax(job.bytes - table.count * CACHE_LINE, 0), THREAD_BYTES)
     work += udiv(job.bytes, shortest_run) * RUN_COST + udiv(job.bytes, width) * (widest - width)
     job.threads = imax(imin(udiv(work, THREAD_BYTES), most_threads), 1)
     # Where the CPU can prefetch the pieces, or they are likely to be in cache, strips only add calls.
@@ -86,6 +101,6 @@ def schedule(job: Job) -> int:
     if in_strips:
         shape_strips(job)
     if not job.strip and job.fetched <= 2 * VISIT_BYTES and work > PREFETCH_BYTES:
-        job.ahead = ceil_div(VISIT_BYTES, job.fetched)
+        job.ahead = udiv(2 * VISIT_BYTES, job.fetched)
     job.skip_jit &= missing != 0 and use_generic_kernel(job.bytes)
     return -missing

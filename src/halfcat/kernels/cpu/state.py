@@ -1,6 +1,6 @@
 """The structs and keys that Python and the compiled CPU code share."""
 
-from ctypes import POINTER, Structure, c_int64
+from ctypes import POINTER, Structure, c_int64, c_uint8
 
 from halfcat.core.status import KERNEL
 from halfcat.core.table import AXES, Table, words
@@ -9,7 +9,9 @@ from halfcat.runtime.state import Atomic
 MAX_KERNELS = 2048  # more than there are keys
 
 # A kernel's key is its family and four parameters, a byte each.
-RUNS, LINE, CONVERT, TRANSPOSE, INTERLEAVE, DEINTERLEAVE = (KERNEL * family for family in range(1, 7))
+RUNS, LINE, CONVERT, TRANSPOSE, SHUFFLE = (KERNEL * family for family in range(1, 6))
+# These take a block that spans many pieces.
+INTERLEAVE, DEINTERLEAVE = (KERNEL * family for family in range(6, 8))
 FAMILY_MASK = KERNEL * 0xFF
 FIRST, SECOND, THIRD, FOURTH = PARAMETERS = [KERNEL << 8 * i for i in range(1, 5)]
 #: A LINE's key holds its step plus this, to keep the byte positive.
@@ -19,6 +21,11 @@ PACKED_NEITHER, PACKED_SOURCE, PACKED_TARGET = range(3)
 
 #: From this length a run is streamed even though its ragged ends go through the cache.
 STREAMED_RUN = 1024
+
+#: Bounds on a RecordPlan. The picks of a vector's windows stay in registers.
+MAX_RECORD_RUNS, MAX_VECTORS, MAX_VECTOR_WINDOWS = 128, 8, 8
+#: The bytes that one shuffle gives, those that it picks from, and the pick that gives a zero.
+VECTOR_BYTES, WINDOW_BYTES, UNPICKED = 32, 16, 0xFF
 
 # What a cast met, numbered as NumPy numbers its floating-point errors.
 OVERFLOW, UNDERFLOW, INVALID = 2, 4, 8
@@ -31,6 +38,36 @@ class CopyBlock(Structure):
         *("target", "target_row", "target_col", "source", "source_row", "source_col"),
         *("rows", "cols", "width", "stream"),
         "distant",  # nonzero if the memory is unlikely to be in cache
+        "plan",  # for SHUFFLE, the address of a RecordPlan
+    )
+
+
+class Run(Structure):
+    """Bytes of a record that are contiguous in the source. The next record's lie ``step`` further on.
+
+    In a block, the first record's are at ``start + scale * block.source``.
+    """
+
+    _fields_ = words("start", "scale", "step", "nbytes")
+
+
+class Window(Structure):
+    """Bytes of the source that are shuffled into one vector of a group, and are found as a Run's are."""
+
+    _fields_ = (
+        *words("start", "scale", "step"),
+        ("picks", c_uint8 * VECTOR_BYTES),  # for each byte of the vector, its place in the window
+    )
+
+
+class RecordPlan(Structure):
+    _fields_ = (
+        *words("group", "vectors"),  # the records in a group, and the vectors that cover them
+        *words("margin"),  # the last records of a row, which windows and vectors would overrun
+        *words("run_count"),
+        ("runs", Run * MAX_RECORD_RUNS),
+        ("counts", c_int64 * MAX_VECTORS),  # of each vector's windows
+        ("windows", Window * (MAX_VECTORS * MAX_VECTOR_WINDOWS)),
     )
 
 
@@ -51,6 +88,7 @@ class Job(Structure):
         *words("ahead", "fetched"),  # how many pieces ahead to prefetch, and how many bytes of each
         ("flags", Atomic),
         ("tile", c_int64 * AXES),
+        ("plan", RecordPlan),
     )
 
 

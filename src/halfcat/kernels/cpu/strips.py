@@ -10,9 +10,10 @@ from typing import Any
 from halfcat.core.table import words
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack
-from halfcat.jit.system import call, ceil_div, imin, prefetch
+from halfcat.jit.system import call, ceil_div, imin
 from halfcat.kernels.cpu.choice import the_kernels
-from halfcat.kernels.cpu.copy.runs import SHORT_RUN, short_runs
+from halfcat.kernels.cpu.copy.runs import SHORT_RUN, prefetch_run, short_runs
+from halfcat.kernels.cpu.copy.streams import stream_run
 from halfcat.kernels.cpu.state import CopyBlock, Job
 from halfcat.kernels.cpu.tiles import FEW_PIECES, MAX_STRIP_BYTES
 from halfcat.kernels.simd.vectors import CACHE_LINE
@@ -42,24 +43,14 @@ class ListedCall(Structure):
     )
 
 
-new_block, new_scratch = on_stack(CopyBlock), on_stack(c_uint8, MAX_STRIP_BYTES)
+new_scratch = on_stack(c_uint8, MAX_STRIP_BYTES)
 
 
 @compiled
 def prefetch_runs(start: int, runs: int, gap: int, nbytes: int) -> None:
     """Start loading ``runs`` of ``nbytes``, which lie ``gap`` bytes apart."""
     for i in range(runs):
-        line = start + i * gap
-        end = line + nbytes
-        while line + 3 * CACHE_LINE < end:
-            prefetch(line)
-            prefetch(line + CACHE_LINE)
-            prefetch(line + 2 * CACHE_LINE)
-            prefetch(line + 3 * CACHE_LINE)
-            line += 4 * CACHE_LINE
-        while line < end:
-            prefetch(line)
-            line += CACHE_LINE
+        prefetch_run(start + i * gap, nbytes)
 
 
 @compiled
@@ -96,7 +87,7 @@ def copy_strips(job: Job, calls: Any, count: int, length: int, origin: int) -> i
     ``origin`` is the tile's address if the calls fill one run of the whole, and otherwise 0. If the result is
     streamed, each strip of such a run is put together in scratch and streamed from there.
     """
-    table, strip, flush, scratch = job.table, job.strip, new_block(), address_of(new_scratch())
+    table, strip, scratch = job.table, job.strip, address_of(new_scratch())
     step, streamed = table.whole.dims[job.lead].stride, origin and job.stream and not table.cut
     share = ceil_div(strip * step, count * CACHE_LINE) * CACHE_LINE
     for i in range(count if origin else 0):
@@ -106,8 +97,6 @@ def copy_strips(job: Job, calls: Any, count: int, length: int, origin: int) -> i
             whole.step = whole.runs = calls[i].block.stream = 0
         else:  # the calls share out a later strip, so that it is prefetched once and in order
             whole.ahead, whole.runs, whole.nbytes = origin + job.strip_ahead * step + i * share, 1, share
-    flush.source, flush.source_col, flush.target_col = scratch, 1, 1
-    flush.rows, flush.cols, flush.width, flush.stream, flush.distant = 1, strip * step, 1, 1, 0
 
     flags, prefetches, cut = 0, table.count > FEW_PIECES, table.cut
     for first in range(0, length, strip):
@@ -126,6 +115,5 @@ def copy_strips(job: Job, calls: Any, count: int, length: int, origin: int) -> i
                 block.target, block.source = target, source
                 flags |= call(calls[i].kernel, block)
         if streamed:
-            flush.target = origin + at * step
-            call(the_kernels().addresses[0], flush)
+            stream_run(origin + at * step, scratch, strip * step)
     return flags

@@ -10,7 +10,7 @@ from halfcat.core.table import WIDTH_MASK
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to, primitive, words_at
 from halfcat.jit.system import extern, imin, memcpy, prefetch, select, udiv
-from halfcat.kernels.cpu.copy.runs import move_line
+from halfcat.kernels.cpu.copy.streams import move_line
 from halfcat.kernels.gather.items import (
     SMALL_ELEMENTS,
     ItemCopy,

@@ -12,7 +12,8 @@ from halfcat.core.status import OK, SHAPE_MISMATCH
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
 from halfcat.jit.system import imin, memcpy, prefetch, udiv
-from halfcat.kernels.cpu.copy.runs import LONG_RUN, move_line, short_runs
+from halfcat.kernels.cpu.copy.runs import LONG_RUN, short_runs
+from halfcat.kernels.cpu.copy.streams import move_line
 from halfcat.kernels.math.iterator import TARGET, LoopBlock, as_block, copy_strided
 from halfcat.kernels.simd.lanes import HALF, spans, whole_spans
 from halfcat.kernels.simd.vectors import (

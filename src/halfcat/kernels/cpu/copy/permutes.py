@@ -102,6 +102,8 @@ def _permuted(
         moves = 1 + (nbytes & nbytes - 1 != 0)
     if count * moves < SETUP_MOVES or nbytes > imin(target_row, WINDOW) or breadth > 2 * WINDOW:
         return False
+    if width & width - 1:
+        return False
     room = udiv(2 * WINDOW - breadth, imax(abs(source_row), 1))
     rows = imin(imin(udiv(WINDOW - nbytes, target_row), room) + 1, count)
     if rows * moves <= STEP_MOVES:

@@ -6,9 +6,10 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from halfcat.jit.compiler import compiled
-from halfcat.jit.structs import WORD, pointer_to, primitive
-from halfcat.jit.system import ceil_div, floor_power_of_two, imin, memcpy, prefetch
+from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive
+from halfcat.jit.system import ceil_div, floor_power_of_two, imax, imin, memcpy, prefetch, udiv
 from halfcat.kernels.cpu.copy.permutes import is_permuted, permuted
+from halfcat.kernels.cpu.copy.streams import CHUNK_BYTES, drain, move_line, new_scratch, stream_run
 from halfcat.kernels.cpu.state import STREAMED_RUN, CopyBlock
 from halfcat.kernels.simd.vectors import (
     CACHE_LINE,
@@ -30,17 +31,7 @@ FEW = 6
 #: Short runs in one turn of a loop, since a CPU moves more of them in a cycle than it takes branches.
 UNROLL = 4
 
-as_block = pointer_to(CopyBlock)
-
-
-def _mover(nbytes: int, *, stream: bool = False) -> Any:
-    def build(builder: ir.IRBuilder, target: ir.Value, source: ir.Value) -> None:
-        store(builder, target, load(builder, source, integers(1, nbytes)), stream=stream)
-
-    return primitive(build)
-
-
-move_line, stream_line = _mover(CACHE_LINE), _mover(CACHE_LINE, stream=True)
+as_block, new_block = pointer_to(CopyBlock), on_stack(CopyBlock)
 
 
 @primitive
@@ -85,6 +76,20 @@ def short_runs(
 
 
 @compiled
+def prefetch_run(start: int, nbytes: int) -> None:
+    line, end = start, start + nbytes
+    while line + 3 * CACHE_LINE < end:
+        prefetch(line)
+        prefetch(line + CACHE_LINE)
+        prefetch(line + 2 * CACHE_LINE)
+        prefetch(line + 3 * CACHE_LINE)
+        line += 4 * CACHE_LINE
+    while line < end:
+        prefetch(line)
+        line += CACHE_LINE
+
+
+@compiled
 def is_streamed(target: int, nbytes: int) -> bool:
     return nbytes >= STREAMED_RUN or (nbytes >= STREAMED_LINES and (target | nbytes) % CACHE_LINE == 0)
 
@@ -96,9 +101,8 @@ def padded_run(nbytes: int) -> int:
 
 
 @compiled
-def runs(address: int) -> int:
+def copy_runs(block: CopyBlock) -> int:
     """Any block, as runs of bytes: its rows if they are contiguous, otherwise its elements."""
-    block = as_block(address)
     nbytes, count, repeats = block.width, block.cols, block.rows
     target_step, source_step = block.target_col, block.source_col
     target_skip, source_skip = block.target_row, block.source_row
@@ -130,26 +134,19 @@ def runs(address: int) -> int:
             to, start, count, size = to + some * target_step, start + some * source_step, count - some, nbytes
         return 0
     last, stream = nbytes - CACHE_LINE, block.stream & is_streamed(block.target | target_step, nbytes)
-    ahead = ceil_div(READ_AHEAD, nbytes) if block.distant and count > 1 else 0
+    ahead = ceil_div(READ_AHEAD, nbytes) if block.distant and count > 1 and nbytes < LONG_RUN else 0
     for i in range(count):
         target, source = block.target + i * target_step, block.source + i * source_step
-        for line in range(0, nbytes if ahead and nbytes < LONG_RUN else 0, CACHE_LINE):
-            prefetch(source + ahead * source_step + line)
-            if not stream:
-                prefetch(target + ahead * target_step + line)
+        if ahead:
+            prefetch_run(source + ahead * source_step, nbytes)
+            prefetch_run(target + ahead * target_step, 0 if stream else nbytes)
         if nbytes >= LONG_RUN and not stream:
             memcpy(target, source, nbytes)
             continue
-        at = -target & CACHE_LINE - 1
-        if stream:  # a line that gets both streaming and plain stores is very slow, so the ends are exact
-            if at:
-                memcpy(target, source, at)
-            while at <= last:
-                stream_line(target + at, source + at)
-                at += CACHE_LINE
-            if at < nbytes:
-                memcpy(target + at, source + at, nbytes - at)
+        if stream:
+            stream_run(target, source, nbytes)
             continue
+        at = -target & CACHE_LINE - 1
         if at:
             move_line(target, source)
         while at <= last:
@@ -158,6 +155,41 @@ def runs(address: int) -> int:
         if at < nbytes:
             move_line(target + last, source + last)
     return 0
+
+
+@compiled
+def stream_block(block: CopyBlock, rows_touch: bool) -> None:
+    """Copy a block with contiguous target rows to scratch, a chunk at a time, and stream it from there."""
+    part, scratch, width = new_block(), address_of(new_scratch()), block.width
+    part.target_row, part.target_col = block.cols * width, width
+    part.source_row, part.source_col = block.source_row, block.source_col
+    part.width, part.stream, part.distant = width, 0, block.distant
+    height, breadth = imax(udiv(CHUNK_BYTES, part.target_row) * rows_touch, 1), udiv(CHUNK_BYTES, width)
+    start = end = block.target
+    for row in range(0, block.rows, height):
+        if not rows_touch:
+            start = end = block.target + row * block.target_row
+        for col in range(0, block.cols, breadth):
+            part.rows, part.cols = imin(height, block.rows - row), imin(breadth, block.cols - col)
+            part.source = block.source + row * block.source_row + col * block.source_col
+            part.target, end = scratch + end - start, end + part.rows * part.cols * width
+            copy_runs(part)
+            continues = col + breadth < block.cols or (rows_touch and row + height < block.rows)
+            start = drain(scratch, start, end, continues)
+
+
+@compiled
+def runs(address: int) -> int:
+    """Any block. Runs that are too short to stream by themselves may add up to long ones in the target."""
+    block = as_block(address)
+    if block.stream and block.target_col == block.width:
+        row_bytes = block.cols * block.width
+        run = row_bytes if block.source_col == block.width else block.width
+        rows_touch = block.target_row == row_bytes
+        if run < STREAMED_RUN and row_bytes * (block.rows if rows_touch else 1) >= LONG_RUN:
+            stream_block(block, rows_touch)
+            return 0
+    return copy_runs(block)
 
 
 def runs_unit() -> list[Any]:
