@@ -13,6 +13,7 @@ from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, address_of, on_stack, primitive, words_at
 from halfcat.jit.system import call, imax, imin, udiv
 from halfcat.kernels.simd.lanes import HALF, read_ahead
+from halfcat.kernels.simd.operators import Lanes
 from halfcat.kernels.simd.vectors import LANES, Variable, any_lane, integers, load, offset, repeated, store
 from halfcat.kernels.ufuncs.calls import (
     STAGED,
@@ -27,7 +28,7 @@ from halfcat.kernels.ufuncs.calls import (
     tally,
 )
 from halfcat.kernels.ufuncs.formulas import BY_NAME
-from halfcat.kernels.ufuncs.operands import Context, Halves, Lanes
+from halfcat.kernels.ufuncs.operands import Context, Halves
 from halfcat.kernels.ufuncs.state import ARITHMETIC, OPERANDS, WIDTHS
 
 #: A kernel returns after this many vectors with doubtful lanes, so that it learns of the flags they raise.

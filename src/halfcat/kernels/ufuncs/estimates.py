@@ -9,7 +9,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from halfcat.kernels.ufuncs.operands import MODERATE_EXPONENT, Halves, Lanes
+from halfcat.kernels.simd.operators import Lanes
+from halfcat.kernels.ufuncs.operands import MODERATE_EXPONENT, Halves
 from halfcat.kernels.ufuncs.state import FE_UNDERFLOW
 
 #: Eight times the rounding error of one float32 operation.

@@ -15,10 +15,11 @@ from halfcat.jit.structs import WORD
 from halfcat.kernels.math import formulas as shared
 from halfcat.kernels.simd.halves import HAS_HALF_CONVERSION
 from halfcat.kernels.simd.lanes import HALF, SIGN
+from halfcat.kernels.simd.operators import Lanes
 from halfcat.kernels.simd.vectors import LANES, Variable, any_lane, load, offset, repeated
 from halfcat.kernels.ufuncs import estimates
 from halfcat.kernels.ufuncs.calls import gather
-from halfcat.kernels.ufuncs.operands import Halves, Lanes
+from halfcat.kernels.ufuncs.operands import Halves
 
 Result = tuple[Any, ...]
 

@@ -11,6 +11,7 @@ from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitiv
 from halfcat.jit.system import call, imin
 from halfcat.kernels.simd.halves import narrow, widen
 from halfcat.kernels.simd.lanes import HALF, INFINITY, SIGN, Span, accumulate, add_lanes, read_ahead, spans
+from halfcat.kernels.simd.operators import Lanes
 from halfcat.kernels.simd.vectors import LANES, Variable, integers, intrinsic, offset, repeated
 from halfcat.kernels.ufuncs.calls import (
     SHORTEST,
@@ -24,7 +25,7 @@ from halfcat.kernels.ufuncs.calls import (
     set_errors,
     tally,
 )
-from halfcat.kernels.ufuncs.operands import Context, Halves, Lanes
+from halfcat.kernels.ufuncs.operands import Context, Halves
 from halfcat.kernels.ufuncs.state import Loop
 
 # NumPy's pairwise sum halves a row until it is this short, and then keeps this many partial sums.
