@@ -9,5 +9,6 @@ from halfcat.warming import warm_up_command
 
 
 @click.group(commands=[*file_commands.COMMANDS, run, warm_up_command, bench])
+@click.version_option(package_name="halfcat")
 def app() -> None:
     """Fast joins and cuts of arrays, half precision first."""
