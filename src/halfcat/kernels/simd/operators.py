@@ -8,7 +8,7 @@ from llvmlite import ir
 from halfcat.kernels.simd.vectors import floats, integers, lanewise, splat
 
 
-def _operator(instruction: str, *, reflected: bool = False) -> Callable[["Lanes", Any], "Lanes"]:
+def _operator(instruction: str, *, reflected: bool = False) -> Callable[["Lanes", Any], Any]:
     def apply(self: "Lanes", other: Any) -> "Lanes":
         operands = self.value, self.like(other).value
         write = getattr(self.builder, "f" * self.is_float + instruction)
