@@ -116,6 +116,11 @@ def test_the_library_gives_the_same_in_blocks(metric, without_kernels, monkeypat
     check(rows.astype(np.float64), queries, 500, metric)
 
 
+def test_the_other_byte_order():
+    rows = draw(np.random.default_rng(4), 50, 20, "normal").astype(">f2")
+    check(rows, rows[:3], 2, "dot")
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_tensors_and_the_shapes_of_queries(dtype):
     rows = torch.randn(300, 16, generator=torch.Generator().manual_seed(0)).to(dtype).requires_grad_()
@@ -135,10 +140,11 @@ def test_errors():
     x = np.ones((5, 3), np.float16)
     for arguments, options, error, words in (
         ((x, x[:, :2], 1), {}, hc.ShapeError, r"\(5, 3\) and the queries \(5, 2\)"),
-        ((x[0], x[0], 1), {}, hc.ShapeError, "a matrix is needed"),
+        ((x[0], x[0], 1), {}, hc.ShapeError, "a matrix with columns is needed"),
         ((x, x, 6), {}, hc.ShapeError, "k is 6, but the input has 5 rows"),
         ((x, x, 1), {"metric": "l2"}, ValueError, "'euclidean'"),
         ((x.astype(int), x, 1), {}, TypeError, "int64"),
+        ((x, x * 1j, 1), {}, TypeError, "complex"),
         ((x, torch.ones(3), 1), {}, TypeError, "queries is a torch tensor"),
     ):
         with pytest.raises(error, match=words):

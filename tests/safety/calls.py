@@ -50,6 +50,8 @@ def calls(backend, rows):
         "index_add": lambda: m.index_add(x, 0, index, x),
         "scatter_add": lambda: m.scatter_add(flat, 0, index, flat),
         "bad index": lambda: _refused(m.index_select, x, 0, wrong),
+        "topk": lambda: m.topk(flat, rows // 2).indices,
+        "nearest": lambda: m.nearest(x, x[:3], 2).indices,
         "nonzero": lambda: m.nonzero(x),
     }
     if backend.name == "torch":

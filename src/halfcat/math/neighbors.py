@@ -11,7 +11,6 @@ from halfcat.joins import cat
 from halfcat.kernels.math.state import COSINE, EUCLIDEAN, MAX_CANDIDATES, MAX_LENGTHS, METRICS
 from halfcat.math.searching import TopK, topk
 from halfcat.math.shards import joined, with_rows
-from halfcat.ops.math import checked_dtype
 from halfcat.ops.nearest import search_by_kernels
 from halfcat.sources import Shards
 
@@ -49,17 +48,12 @@ def _search_by_library(backend: Backend, pieces: list[Any], queries: Any, k: int
 def _search(backend: Backend, pieces: list[Any], queries: Any, k: int, metric: int) -> TopK:
     queries = cat([queries], dtype=backend.wide_dtype(queries))
     queries = _unit(backend, queries) if metric == COSINE else queries
-    found, is_plain = None, backend.is_eager(queries) and getattr(queries, "is_cpu", True)
-    if (
-        is_plain
-        and not backend.in_mode()
-        and queries.shape[1] <= MAX_LENGTHS[2]
-        and sum(map(len, pieces)) < MAX_CANDIDATES
-    ):
-        found = search_by_kernels(backend, pieces, queries.__array__(), k, metric)
-    scores, indices = (
-        map(backend.as_array, found) if found else _search_by_library(backend, pieces, queries, k, metric)
-    )
+    fits = queries.shape[1] <= MAX_LENGTHS[2] and sum(map(len, pieces)) < MAX_CANDIDATES
+    is_plain = backend.is_eager(queries) and getattr(queries, "is_cpu", True) and not backend.in_mode()
+    if fits and is_plain and (found := search_by_kernels(backend, pieces, queries.__array__(), k, metric)):
+        scores, indices = map(backend.as_array, found)
+    else:
+        scores, indices = _search_by_library(backend, pieces, queries, k, metric)
     return TopK(0 - scores if metric == EUCLIDEAN else scores, indices)
 
 
@@ -71,7 +65,7 @@ def nearest(input: Any, queries: Any, k: int, *, metric: str = "cosine") -> TopK
     reads an array, a tensor or ``Shards`` in place. Of equal scores the first wins, and NaN comes last.
 
     >>> rows = np.array([[1, 0], [0, 2], [3, 4]], np.float16)
-    >>> hc.math.nearest(rows, [0.0, 1.0], 2)
+    >>> hc.math.nearest(rows, [0, 1], 2)
     TopK(values=array([1. , 0.8], dtype=float32), indices=array([1, 2]))
     """
     if metric not in METRICS:
@@ -82,13 +76,11 @@ def nearest(input: Any, queries: Any, k: int, *, metric: str = "cosine") -> TopK
     queries, k = backend.array(joined(queries), "queries"), integer(k)
     if input.ndim != 2 or queries.shape[-1:] != input.shape[1:] or not input.shape[1]:
         shapes = f"the input has shape {tuple(input.shape)} and the queries {tuple(queries.shape)}"
-        raise ShapeError(
-            f"{shapes}, but a matrix is needed, and queries of the length of its rows, at least 1"
-        )
+        raise ShapeError(f"{shapes}, but a matrix with columns is needed, and queries as long as its rows")
     if not 0 <= k <= len(input):
         raise ShapeError(f"k is {k}, but the input has {len(input)} rows: it must be from 0 to that")
-    for x in (input, queries):
-        checked_dtype(backend, x.dtype)
+    if "float" not in getattr(input.dtype, "name", str(input.dtype)):
+        raise TypeError(f"the input has dtype {input.dtype}, but a floating one is needed")
     shape, pieces = (*queries.shape[:-1], k), with_rows(input) if is_sharded else [input]
     if backend.name == "torch":
         queries, *pieces = (x.detach() for x in (queries, *pieces))

@@ -50,9 +50,6 @@ class _Matvec(KernelOperation):
         """BLAS adds in another order."""
         return True
 
-    def fallback(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
-        return None
-
 
 _MATVEC = _Matvec(MATVEC)
 

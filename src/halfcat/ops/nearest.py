@@ -47,9 +47,6 @@ class _Nearest(KernelOperation):
         """BLAS adds in another order."""
         return True
 
-    def fallback(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
-        return None
-
 
 _NEAREST = _Nearest(0)
 
