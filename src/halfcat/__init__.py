@@ -59,6 +59,8 @@ _LAZY_NAMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
     if name in _LAZY_MODULES:
         return import_module(f"halfcat.{name}")
     if name in _LAZY_NAMES:

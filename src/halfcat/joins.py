@@ -19,9 +19,9 @@ _CAT, _STACK, _FLAT_CAT = *JOINS, Join(CAT | FLAT)
 _concatenate = np.concatenate  # the program may assign ``cat`` to that name
 
 
-def either_name(dim: Any, axis: Any) -> Any:
+def either_name(dim: Any, axis: Any, default: Any = 0) -> Any:
     """The value of ``axis=``, which stands in for ``dim``."""
-    if dim != 0:
+    if dim != default:
         raise TypeError("give dim or axis, not both: they are two names for one argument")
     return axis
 

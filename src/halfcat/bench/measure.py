@@ -73,7 +73,7 @@ class Row:
 @dataclass(frozen=True)
 class Target:
     label: str
-    goal: float
+    goal: float | None
     select: Callable[[Row], bool] = lambda row: True
     value: Callable[[Row], float] = lambda row: row.ratio
     combine: Callable[[Iterable[float]], float] = statistics.geometric_mean

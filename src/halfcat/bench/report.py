@@ -80,11 +80,15 @@ def ranking_table(suite: str, rows: Sequence[Row]) -> Table:
 
 
 def targets_table(targets: Sequence[Target], rows: Sequence[Row]) -> Table:
-    table = Table("summary", "measured", "goal", "", box=box.SIMPLE_HEAD)
+    has_goals = any(target.goal is not None for target in targets)
+    table = Table("summary", "measured", *["goal", ""] * has_goals, box=box.SIMPLE_HEAD)
     for target in targets:
         if (value := target.measured(rows)) is not None:
-            met = value <= target.goal if target.at_most else value >= target.goal
-            table.add_row(target.label, f"{value:.2f}", f"{target.goal:g}", "met" if met else "[red]missed")
+            cells = [target.label, f"{value:.2f}"]
+            if target.goal is not None:
+                met = value <= target.goal if target.at_most else value >= target.goal
+                cells += f"{target.goal:g}", "met" if met else "[red]missed"
+            table.add_row(*cells)
     return table
 
 

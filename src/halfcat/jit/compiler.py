@@ -75,8 +75,13 @@ def _lowered(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     return result
 
 
-def compiled(function: Callable[..., Any]) -> Any:
-    """Make a function of integers and struct pointers, which cannot raise, callable from compiled code."""
+def compiled(function: Callable[..., Any], name: str = "") -> Any:
+    """Make a function of integers and struct pointers, which cannot raise, callable from compiled code.
+
+    The functions of a unit need a ``name`` each if one ``def`` has made several.
+    """
+    if name:
+        function.__name__ = function.__qualname__ = name
 
     def typer(typing_context: Any, *args: Any) -> Any:
         arguments = tuple(map(types.unliteral, args))

@@ -19,6 +19,7 @@ from halfcat.kernels.math.state import (
     SCALED,
     SLOW,
 )
+from halfcat.math.naming import named
 from halfcat.math.shards import evaluate, joined
 from halfcat.ops.elementwise import Elementwise
 from halfcat.ops.math import CAST, is_number, real, written
@@ -28,9 +29,7 @@ def _function(operation: Elementwise, summary: str) -> Callable[..., Any]:
     def function(input: Any, other: Any, *, out: Any = None) -> Any:
         return evaluate(operation, out, (input, other))
 
-    function.__name__ = function.__qualname__ = operation.name
-    function.__doc__ = summary
-    return function
+    return named(function, operation.name, summary)
 
 
 def _arithmetic(name: str, flags: int = 0, **record: Any) -> Elementwise:

@@ -12,10 +12,10 @@ from halfcat.backends import backend_for
 from halfcat.backends.base import Backend
 from halfcat.core.shapes import Shape
 from halfcat.errors import ShapeError
-from halfcat.joins import UNSET
+from halfcat.joins import UNSET, either_name
 from halfcat.kernels.math.state import ACCUMULATES, GATHERS, ON_SLICES, TAKES_NUMBER, WRAPS
 from halfcat.math.elementwise import mul
-from halfcat.math.reductions import dims_named, sum
+from halfcat.math.reductions import sum
 from halfcat.math.shards import evaluate
 from halfcat.ops.indexing import Indexing, Nonzero
 from halfcat.ops.math import row_major, written
@@ -103,7 +103,7 @@ def _takes_axis(function: Callable[..., Any]) -> Callable[..., Any]:
         if axis is UNSET:
             return function(input, *args, **options)
         has_dim = "dim" in options or len(args) > others
-        return function(input, dims_named(has_dim, axis, False), *args, **options)
+        return function(input, either_name(has_dim, axis), *args, **options)
 
     return with_axis
 

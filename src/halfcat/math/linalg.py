@@ -6,9 +6,9 @@ from halfcat.backends import backend_for
 from halfcat.backends.base import Backend
 from halfcat.core.shapes import Shape
 from halfcat.dispatch import Arguments
-from halfcat.joins import UNSET
+from halfcat.joins import UNSET, either_name
 from halfcat.math.elementwise import mul, scale
-from halfcat.math.reductions import Dims, dims_named, inverse_norm
+from halfcat.math.reductions import Dims, inverse_norm
 from halfcat.math.shards import evaluate, joined, row_by_row
 from halfcat.ops.math import Composite, checked_dtype, written
 from halfcat.ops.matmul import Matmul, product_shape, sum_dtype
@@ -116,7 +116,7 @@ def normalize(input: Any, dim: Dims = -1, *, out: Any = None, axis: Dims = UNSET
     array([[0.6, 0.8],
            [0. , 0. ]], dtype=float16)
     """
-    dim = dim if axis is UNSET else dims_named(dim, axis, -1)
+    dim = dim if axis is UNSET else either_name(dim, axis, -1)
     if type(input) is Shards:
         axes = reduced_axes(backend_for(input.arrays[0]), dim, input.ndim)
         if 0 not in axes_or_all(axes, input.shape):

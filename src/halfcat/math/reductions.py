@@ -8,22 +8,16 @@ from typing import Any
 from halfcat.backends import backend_for, backend_of
 from halfcat.core.shapes import Shape
 from halfcat.dispatch import Arguments
-from halfcat.joins import UNSET
+from halfcat.joins import UNSET, either_name
 from halfcat.kernels.math.state import MOMENTS
 from halfcat.math.elementwise import div, eq, scale, sub
+from halfcat.math.naming import named
 from halfcat.math.shards import evaluate, row_by_row, with_rows
 from halfcat.ops.math import written
 from halfcat.ops.reduction import SUM, Pieces, Reduction, axes_or_all, count_terms, unreduced
 from halfcat.sources import Shards
 
 Dims = int | Sequence[int] | None
-
-
-def dims_named(dim: Any, axis: Any, default: Any = None) -> Any:
-    """The value of ``axis=``, which was given."""
-    if dim != default:
-        raise TypeError("give dim or axis, not both: they are two names for one argument")
-    return axis
 
 
 def _of_shards(operation: Reduction, out: Any, shards: Shards, rest: Arguments) -> Any:
@@ -42,12 +36,6 @@ def _reduce(operation: Reduction, out: Any, input: Any, *rest: Any) -> Any:
     return evaluate(operation, out, (input, *rest))
 
 
-def _named(function: Callable[..., Any], operation: Reduction, summary: str) -> Callable[..., Any]:
-    function.__name__ = function.__qualname__ = operation.name
-    function.__doc__ = summary
-    return function
-
-
 def _function(operation: Reduction, summary: str) -> Callable[..., Any]:
     def function(
         input: Any,
@@ -59,10 +47,10 @@ def _function(operation: Reduction, summary: str) -> Callable[..., Any]:
         axis: Dims = UNSET,
         keepdims: bool = False,
     ) -> Any:
-        dim = dim if axis is UNSET else dims_named(dim, axis)
+        dim = dim if axis is UNSET else either_name(dim, axis, None)
         return _reduce(operation, out, input, dim, keepdim or keepdims, dtype)
 
-    return _named(function, operation, summary)
+    return named(function, operation.name, summary)
 
 
 sum = _function(
@@ -199,12 +187,12 @@ def _spread(operation: Reduction, summary: str) -> Callable[..., Any]:
         axis: Dims = UNSET,
         keepdims: bool = False,
     ) -> Any:
-        dim = dim if axis is UNSET else dims_named(dim, axis)
+        dim = dim if axis is UNSET else either_name(dim, axis, None)
         return _reduce(
             operation, out, input, dim, keepdim or keepdims, dtype, 1 if correction is None else correction
         )
 
-    return _named(function, operation, summary)
+    return named(function, operation.name, summary)
 
 
 var = _spread(

@@ -10,10 +10,10 @@ from halfcat.backends.base import Backend
 from halfcat.core.shapes import checked_axis, integer
 from halfcat.dispatch import call
 from halfcat.errors import AxisError, ShapeError
-from halfcat.joins import UNSET, cat
+from halfcat.joins import UNSET, cat, either_name
 from halfcat.kernels.math.state import NAN_LAST, SMALLEST
 from halfcat.math.indexing import gather
-from halfcat.math.reductions import dims_named
+from halfcat.math.naming import named
 from halfcat.math.shards import with_rows
 from halfcat.ops.math import check_out, written
 from halfcat.ops.topk import TopIndices
@@ -80,7 +80,7 @@ def topk(
     TopK(values=array([7., 7., 3.], dtype=float32), indices=array([1, 3, 2]))
     """
     backend, pieces, shape = _pieces(input)
-    dim = checked_axis(dim if axis is UNSET else dims_named(dim, axis, -1), len(shape) or 1, "the input")
+    dim = checked_axis(dim if axis is UNSET else either_name(dim, axis, -1), len(shape) or 1, "the input")
     k, size = integer(k), shape[dim] if shape else 1
     if not 0 <= k <= size:
         raise ShapeError(f"k is {k}, but the input has size {size} in dim {dim}: it must be from 0 to that")
@@ -107,7 +107,7 @@ def _index_of(name: str, flags: int, summary: str) -> Callable[..., Any]:
         keepdims: bool = False,
     ) -> Any:
         backend, pieces, shape = _pieces(input)
-        dim, keepdim = dim if axis is UNSET else dims_named(dim, axis), keepdim or keepdims
+        dim, keepdim = dim if axis is UNSET else either_name(dim, axis, None), keepdim or keepdims
         along = 0 if dim is None else checked_axis(dim, len(shape) or 1, "the input")
         reduced = range(len(shape)) if dim is None else range(along, min(along + 1, len(shape)))
         if 0 in [shape[d] for d in reduced]:
@@ -121,9 +121,7 @@ def _index_of(name: str, flags: int, summary: str) -> Callable[..., Any]:
         indices = indices.reshape(kept)
         return written(backend, out, indices[()] if backend.name == "numpy" and not kept else indices)
 
-    function.__name__ = function.__qualname__ = name
-    function.__doc__ = summary
-    return function
+    return named(function, name, summary)
 
 
 argmax = _index_of(

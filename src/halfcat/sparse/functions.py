@@ -9,8 +9,8 @@ import torch
 from halfcat.backends.torch.backend import HALVES, TORCH
 from halfcat.core.shapes import checked_axes, checked_axis
 from halfcat.errors import ShapeError
-from halfcat.joins import UNSET
-from halfcat.math.reductions import Dims, dims_named
+from halfcat.joins import UNSET, either_name
+from halfcat.math.reductions import Dims
 from halfcat.ops.indexing import vector_of
 from halfcat.ops.math import real
 from halfcat.sparse import halves
@@ -116,7 +116,7 @@ def mul(input: Tensor, other: Tensor | float) -> Tensor:
 def sum(input: Tensor, dim: Dims = None, *, axis: Dims = UNSET) -> Tensor:
     """The sum over some dims or all. As with ``torch.sparse.sum``, it is dense if no sparse dim is left."""
     _require_sparse(input, "input")
-    dim = dim if axis is UNSET else dims_named(dim, axis)
+    dim = dim if axis is UNSET else either_name(dim, axis, None)
     axes = (() if dim is None else checked_axes(dim, input.ndim)) or tuple(range(input.ndim))
     return _either(
         lambda a: halves.summed(a, axes),

@@ -164,8 +164,7 @@ def _hook(number: int, bytes_of: Any, attempt: Any) -> Any:
         end(visit, taken)
         return result
 
-    kernel.__name__ = kernel.__qualname__ = operator.hook
-    return compiled(kernel)
+    return compiled(kernel, operator.hook)
 
 
 def hooks_unit(found: Sequence[int]) -> list[Any]:

@@ -13,8 +13,8 @@ from halfcat.bench.measure import Case, Contest, Settings, Target
 from halfcat.bench.suites.search import WIDTH, K, job_contests
 
 TARGETS = (
-    Target("whole jobs", 2, lambda row: row.group == "whole jobs"),
-    Target("joins", 2, lambda row: row.group == "joins"),
+    Target("whole jobs, times faster", None, lambda row: row.group == "whole jobs"),
+    Target("joins, times faster", None, lambda row: row.group == "joins"),
 )
 ROWS, QUICK_ROWS, BATCH, QUERIES = 200_000, 10_000, 256, 16
 

@@ -121,8 +121,7 @@ def _kernel(name: str, several: Any, one: Any, height: int) -> Any:
                 v += VECTORS if is_several else 1
         return 0
 
-    kernel.__name__ = kernel.__qualname__ = name
-    return compiled(kernel)
+    return compiled(kernel, name)
 
 
 def matvec_unit(kind: int) -> list[Any]:

@@ -191,8 +191,7 @@ def kernels_unit(kind: int) -> list[Any]:
             free(scratch)
             return 0
 
-        task.__name__ = task.__qualname__ = f"task_{width}"
-        return compiled(task)
+        return compiled(task, f"task_{width}")
 
     return [task_of(2), task_of(1)] if BYTE_PRODUCTS else [task_of(2)]
 

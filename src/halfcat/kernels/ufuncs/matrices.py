@@ -196,8 +196,7 @@ def _driver(name: str, sizes: tuple[int, int, int], strides: tuple[int, ...]) ->
         place(product.out, 0, steps[out_row], steps[out_col])
         return multiply(job, product)
 
-    run.__name__ = run.__qualname__ = f"run_{name}"
-    return compiled(run)
+    return compiled(run, f"run_{name}")
 
 
 DRIVERS = (
