@@ -106,7 +106,9 @@ def use_generic_kernel(nbytes: int) -> bool:
 
 @compiled
 def thicken(job: Job, d: int, size: int) -> None:
-    thickness = imax(udiv(THICK_BYTES, job.table.whole.dtype_code & WIDTH_MASK), ENOUGH_ROWS)
+    width = job.table.whole.dtype_code & WIDTH_MASK
+    # Wide elements use up their cache lines anyway. From memory, they still gain by being read in order.
+    thickness = udiv(THICK_BYTES, width) if width <= 16 else ENOUGH_ROWS * job.distant
     job.tile[d] = imax(job.tile[d], imin(size, thickness))
 
 

@@ -26,6 +26,8 @@ SHORT_RUN = 2 * CACHE_LINE
 LONG_RUN = 2048
 #: From this length a run of whole cache lines is streamed. Shorter ones scatter memory's write bursts.
 STREAMED_LINES = 256
+#: Runs that lie this far apart in the source are taken for separate streams, which later blocks continue.
+FAR = 64 * 1024
 #: A loop over fewer elements than this costs more than a pass over the block for each of them.
 FEW = 6
 #: Short runs in one turn of a loop, since a CPU moves more of them in a cycle than it takes branches.
@@ -138,7 +140,9 @@ def copy_runs(block: CopyBlock) -> int:
     for i in range(count):
         target, source = block.target + i * target_step, block.source + i * source_step
         if ahead:
-            prefetch_run(source + ahead * source_step, nbytes)
+            prefetch_run(
+                source + ahead * source_step if abs(source_step) < FAR else source + 2 * nbytes, nbytes
+            )
             prefetch_run(target + ahead * target_step, 0 if stream else nbytes)
         if nbytes >= LONG_RUN and not stream:
             memcpy(target, source, nbytes)
@@ -186,7 +190,8 @@ def runs(address: int) -> int:
         row_bytes = block.cols * block.width
         run = row_bytes if block.source_col == block.width else block.width
         rows_touch = block.target_row == row_bytes
-        if run < STREAMED_RUN and row_bytes * (block.rows if rows_touch else 1) >= LONG_RUN:
+        span = row_bytes * (block.rows if rows_touch else 1)
+        if span >= LONG_RUN and not is_streamed(block.target | block.target_row, run):
             stream_block(block, rows_touch)
             return 0
     return copy_runs(block)
