@@ -6,8 +6,9 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from halfcat.jit.compiler import compiled
-from halfcat.jit.structs import WORD, address_of, on_stack, pointer_to, primitive
-from halfcat.jit.system import ceil_div, floor_power_of_two, imax, imin, memcpy, prefetch, udiv
+from halfcat.jit.structs import WORD, address_of, never_inline, on_stack, pointer_to, primitive
+from halfcat.jit.system import call, ceil_div, floor_power_of_two, imax, imin, memcpy, prefetch, udiv
+from halfcat.kernels.cpu.choice import the_kernels
 from halfcat.kernels.cpu.copy.permutes import is_permuted, permuted
 from halfcat.kernels.cpu.copy.streams import CHUNK_BYTES, drain, move_line, new_scratch, stream_run
 from halfcat.kernels.cpu.state import STREAMED_RUN, CopyBlock
@@ -103,7 +104,7 @@ def padded_run(nbytes: int) -> int:
 
 
 @compiled
-def copy_runs(block: CopyBlock) -> int:
+def copy_runs(block: CopyBlock) -> None:
     """Any block, as runs of bytes: its rows if they are contiguous, otherwise its elements."""
     nbytes, count, repeats = block.width, block.cols, block.rows
     target_step, source_step = block.target_col, block.source_col
@@ -116,7 +117,7 @@ def copy_runs(block: CopyBlock) -> int:
     elif target_step == nbytes and permuted(
         block.target, block.source, repeats, target_skip, source_skip, count, nbytes, source_step
     ):
-        return 0
+        return
     elif count < imin(repeats, FEW):  # keep the long loop inside
         count, repeats = repeats, count
         target_step, target_skip = target_skip, target_step
@@ -134,7 +135,7 @@ def copy_runs(block: CopyBlock) -> int:
             some = count if size == nbytes else count - 1
             short_runs(to, start, size, repeats, target_skip, source_skip, some, target_step, source_step)
             to, start, count, size = to + some * target_step, start + some * source_step, count - some, nbytes
-        return 0
+        return
     last, stream = nbytes - CACHE_LINE, block.stream & is_streamed(block.target | target_step, nbytes)
     ahead = ceil_div(READ_AHEAD, nbytes) if block.distant and count > 1 and nbytes < LONG_RUN else 0
     for i in range(count):
@@ -158,12 +159,12 @@ def copy_runs(block: CopyBlock) -> int:
             at += CACHE_LINE
         if at < nbytes:
             move_line(target + last, source + last)
-    return 0
 
 
 @compiled
 def stream_block(block: CopyBlock, rows_touch: bool) -> None:
     """Copy a block with contiguous target rows to scratch, a chunk at a time, and stream it from there."""
+    never_inline()
     part, scratch, width = new_block(), address_of(new_scratch()), block.width
     part.target_row, part.target_col = block.cols * width, width
     part.source_row, part.source_col = block.source_row, block.source_col
@@ -177,7 +178,7 @@ def stream_block(block: CopyBlock, rows_touch: bool) -> None:
             part.rows, part.cols = imin(height, block.rows - row), imin(breadth, block.cols - col)
             part.source = block.source + row * block.source_row + col * block.source_col
             part.target, end = scratch + end - start, end + part.rows * part.cols * width
-            copy_runs(part)
+            call(the_kernels().addresses[0], part)
             continues = col + breadth < block.cols or (rows_touch and row + height < block.rows)
             start = drain(scratch, start, end, continues)
 
@@ -194,7 +195,8 @@ def runs(address: int) -> int:
         if span >= LONG_RUN and not is_streamed(block.target | block.target_row, run):
             stream_block(block, rows_touch)
             return 0
-    return copy_runs(block)
+    copy_runs(block)
+    return 0
 
 
 def runs_unit() -> list[Any]:
