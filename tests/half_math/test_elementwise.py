@@ -84,6 +84,30 @@ def test_numbers_with_a_shortcut_and_without(half):
         assert_rounded(hc.math.add(x, others, alpha=alpha), exact(x) + alpha * exact(others), half)
 
 
+def test_factors_whose_float64_products_lie_beside_ties(half):
+    x = EVERY_PATTERN.view(half)
+    for number in (0.7, -0.35, 1.1, 1 - 0.9, 1 - 0.999, 1 / 0.7, *(np.arange(1, 100, 3) / 100).tolist()):
+        assert_rounded(hc.math.mul(x, number), exact(x) * number, half)
+        assert_rounded(hc.math.div(x, number), exact(x) / number, half)
+
+
+@pytest.mark.parametrize("seed", FEW_SEEDS)
+def test_learning_rates_as_alpha(half, seed):
+    """Each term meets partners that cancel it, that bring it beside a tie, and that are lost beside it."""
+    rng = np.random.default_rng([12, seed])
+    b = rng.choice(EVERY_PATTERN, 10_000).view(half)
+    drawn = (rng.normal(size=4) * 2.0 ** rng.integers(-20, 4, 4)).tolist()
+    for alpha in (0.1, -0.01, 1e-3, 0.3, 0.9, 1 - 0.999, 1.5, 2.3, float(np.float32(0.1)), *drawn):
+        term = alpha * exact(b)
+        below = nearest(term, half)
+        tie = (exact(below) + exact((below.view(np.uint16) + 1).view(half))) / 2
+        nearby = term * rng.normal(size=len(b)) * 2.0 ** rng.integers(-26, 26, len(b))
+        a = nearest([-term, tie - term, nearby, term * 2**11, 0 * term], half)
+        # A pair fills a vector, or doubt about its neighbours would hide a wrong estimate.
+        got = hc.math.add(a.repeat(32, 1), b.repeat(32), alpha=alpha)[:, ::32]
+        assert_rounded(got, exact(a) + term, half)
+
+
 def test_numbers_that_make_ties_and_cancellations(half):
     """A short decimal puts many results within a float32 rounding error of a tie, or of zero."""
     rng = np.random.default_rng(9)

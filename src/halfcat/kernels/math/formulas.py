@@ -11,7 +11,7 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from halfcat.core.table import FLOAT16, FLOAT32
+from halfcat.core.table import FLOAT32
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import WORD, primitive
 from halfcat.kernels.math import estimates, state
@@ -139,7 +139,8 @@ def formula_unit(formula: str, arity: int, scaled: bool, variant: int, kind: int
     """A kernel for blocks whose rows are contiguous, or in an input may have a column step of 0.
 
     The input that ``variant`` names as a float64 number is the block's ``scalar``. A ``scaled`` formula gets
-    the block's ``alpha`` after its ``arity`` inputs.
+    the block's ``alpha`` after its ``arity`` inputs. With a shortcut, the spare one of those two fields has
+    the word from ``estimates.find_shortcut``.
     """
     wide_input, form = variant % 3, variant - variant % 3
     shortcut, is_mixed, elements = form == state.SHORTCUT, form > state.SHORTCUT, [HALF] * arity
@@ -165,28 +166,40 @@ def formula_unit(formula: str, arity: int, scaled: bool, variant: int, kind: int
                 values[wide_input - 1] = scalar
             return rounded(builder, ARITHMETIC[formula](builder, *values, *[alpha] * scaled), kind)
 
+        def unless(doubtful: ir.Value, estimate: ir.Value) -> ir.Value:
+            result = Variable(builder, rounded(builder, estimate, kind))
+            with builder.if_then(doubtful, likely=False):
+                result.set(computed())
+            return result.get()
+
+        def with_alpha(marks: ir.Value) -> ir.Value:
+            (a, b), result = (widen(builder, raw, kind) for raw in raws), Variable(builder, raws[0])
+            is_power = builder.icmp_signed("==", marks, WORD(estimates.POWER_OF_TWO))
+            with builder.if_else(is_power) as (untested, tested):
+                with untested:
+                    total = lanewise(builder, "fma", b, builder.fptrunc(alpha, b.type), a)
+                    result.set(rounded(builder, total, kind))
+                with tested:
+                    total, doubtful = estimates.scaled_sum(builder, a, b, alpha, marks, kind)
+                    doubtful = builder.or_(doubtful, estimates.has_tiny(builder, raws[1], kind))
+                    result.set(unless(doubtful, total))
+            return result.get()
+
         if is_mixed:
             return mixed(builder, raws, alpha)
         if formula in SELECTIONS:
             return SELECTIONS[formula](builder, kind, *raws)
         if scaled and shortcut:
-            a, b = (widen(builder, raw, kind) for raw in raws)
-            return rounded(builder, lanewise(builder, "fma", b, builder.fptrunc(alpha, b.type), a), kind)
+            return with_alpha(builder.bitcast(builder.extract_element(scalar, WORD(0)), WORD))
         if not wide_input or formula not in estimates.FORMULAS:
             return computed()
         x = widen(builder, raws[2 - wide_input], kind)
         if shortcut:
-            estimate = estimates.product(builder, x, estimates.factor_of(builder, formula, scalar))
-            doubtful = (
-                ir.IntType(1)(0) if kind == FLOAT16 else estimates.has_tiny(builder, raws[2 - wide_input])
+            return unless(
+                estimates.has_tiny(builder, raws[2 - wide_input], kind), estimates.product(builder, x, alpha)
             )
-        else:
-            estimate, doubtful = estimates.with_number(builder, formula, x, scalar, first=wide_input == 1)
-            doubtful = builder.or_(doubtful, estimates.near_tie(builder, estimate, kind))
-        result = Variable(builder, rounded(builder, estimate, kind))
-        with builder.if_then(doubtful, likely=False):
-            result.set(computed())
-        return result.get()
+        estimate, doubtful = estimates.with_number(builder, formula, x, scalar, first=wide_input == 1)
+        return unless(builder.or_(doubtful, estimates.near_tie(builder, estimate, kind)), estimate)
 
     @primitive
     def along_row(builder: ir.IRBuilder, target: Any, count: Any, stream: Any, *operands: Any) -> None:

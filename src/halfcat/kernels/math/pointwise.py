@@ -24,7 +24,7 @@ from halfcat.kernels.math.call import (
     read_halves,
     read_number,
 )
-from halfcat.kernels.math.estimates import has_shortcut
+from halfcat.kernels.math.estimates import find_shortcut
 from halfcat.kernels.math.iterator import (
     EVERY,
     OPERANDS,
@@ -61,7 +61,7 @@ NARROW = 16
 #: How many additions an element costs when it is staged, divided or widened to float64.
 SLOW_COST = 4
 #: Fewer elements than this are not worth the test for a shortcut.
-SHORTCUT_ELEMENTS = 4096
+SHORTCUT_ELEMENTS = 8192
 
 
 @compiled
@@ -194,8 +194,8 @@ def pointwise(job: Call, args: Any, count: int) -> int:
     has_number = wide_input == 0 if flags & SCALED else wide_input != 0
     number = job.numbers[wide_input if wide_input else 3]
     is_tested = has_number and elements >= SHORTCUT_ELEMENTS
-    shortcut = is_tested and has_shortcut(flags, number, job.kind, wide_input == 1)
-    variant = mixed_variant(job) if wide_array else SHORTCUT * shortcut
+    shortcut = find_shortcut(flags, number, job.kind, wide_input == 1) if is_tested else 0
+    variant = mixed_variant(job) if wide_array else SHORTCUT * (shortcut != 0)
     status = need(job, wide_input + wide_array + variant)
     if status != OK:
         return status
@@ -216,6 +216,10 @@ def pointwise(job: Call, args: Any, count: int) -> int:
     bind(iterator, TARGET, job.views[TARGET])
     iterator.width = dtype_code & WIDTH_MASK
     iterator.origin.scalar, iterator.origin.alpha = job.numbers[wide_input], job.numbers[3]
+    if variant == SHORTCUT:
+        iterator.origin.scalar, iterator.origin.alpha = (
+            (shortcut, number) if flags & SCALED else (number, shortcut)
+        )
     is_slow = wide_input | flags & SLOW and variant != SHORTCUT
     return run_formula(iterator, job.kernel.main, SLOW_COST if is_slow else 2 if wide_array else 1)
 

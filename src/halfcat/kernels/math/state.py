@@ -15,9 +15,9 @@ SCALED = 2  # the third argument is `alpha`, a number
 BOUNDS = 4  # the second and third arguments may be None, for minus and plus infinity
 BOOLEAN = 8  # of the result
 SLOW = 16  # an element costs several additions, so threads pay sooner
-PRODUCT = 32  # see `estimates.has_shortcut`; in ``merge``, multiply the two tensors
+PRODUCT = 32  # see `estimates.find_shortcut`; in ``merge``, multiply the two tensors
 HALF_RESULT = 64  # one input is a float64 array, and the result is a half all the same
-QUOTIENT = 128  # see `estimates.has_shortcut`
+QUOTIENT = 128  # see `estimates.find_shortcut`
 #: ``reduction``: the inputs are two vectors.
 TWO_VECTORS = 1
 MATVEC = 2  # the inputs are a matrix and at most MAX_VECTORS float32 vectors

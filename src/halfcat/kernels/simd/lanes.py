@@ -51,13 +51,18 @@ def to_doubles(builder: ir.IRBuilder, raw: ir.Value, kind: int) -> ir.Value:
     return builder.fpext(widen(builder, raw, kind), doubles(raw.type.count))
 
 
+def rounded_to_odd(builder: ir.IRBuilder, bits: ir.Value, dropped: ir.Value) -> ir.Value:
+    """Clear the low bits in the mask ``dropped``, and set the next one if any of them was set."""
+    sticky = builder.add(builder.and_(bits, dropped), dropped)
+    return builder.and_(builder.or_(bits, sticky), builder.not_(dropped))
+
+
 def rounded(builder: ir.IRBuilder, values: ir.Value, kind: int) -> ir.Value:
     """Float32 or float64 lanes rounded once to ``kind``, as integer lanes."""
     lanes = values.type.count
     if values.type.element == DOUBLE:
-        bits, dropped = builder.bitcast(values, integers(8, lanes)), splat(integers(8, lanes), DROPPED_BITS)
-        sticky = builder.add(builder.and_(bits, dropped), dropped)
-        odd = builder.and_(builder.or_(bits, sticky), builder.not_(dropped))
+        words = integers(8, lanes)
+        odd = rounded_to_odd(builder, builder.bitcast(values, words), splat(words, DROPPED_BITS))
         values = builder.fptrunc(builder.bitcast(odd, values.type), floats(lanes))
     return narrow(builder, values, kind)
 
