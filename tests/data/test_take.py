@@ -66,6 +66,15 @@ def test_casts_round_as_the_library_does(backend, source, target, either_path):
                 assert_same(got, expected(backend, x, index, target), any_nan=True)
 
 
+@pytest.mark.parametrize("target", ["uint8", "float16"])
+def test_long_rows_are_shared_among_tasks(backend, target, either_path):
+    values = np.random.default_rng(5).integers(0, 256, (3, 700_001))
+    source = backend.array(values, "uint8")
+    for rows in (source, hc.Shards([source[:1], source[1:]])):
+        got = hc.take(rows, np.array([2, -3]), dtype=backend.dtype(target))
+        assert_same(got, backend.array(values[[2, 0]], target))
+
+
 def test_images_change_their_order_and_dtype_in_one_pass(backend, either_path):
     images = backend.permute(dense(np.random.default_rng(0), backend, (9, 40, 50, 3), "uint8"), (0, 3, 1, 2))
     assert_same(hc.take(images, [8, 0, 3], dtype="float16"), expected(backend, images, [8, 0, 3], "float16"))

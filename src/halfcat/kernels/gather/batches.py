@@ -40,6 +40,8 @@ from halfcat.runtime.state import POOLED_BYTES
 TASK_BYTES = 64 * 1024
 #: Work, counted in bytes written, that repays one more thread; and what finding a row costs, counted so.
 THREAD_WORK, ROW_WORK = 96 * 1024, 64
+#: How many times as much a byte of a strided item costs.
+STRIDED_WORK = 4
 #: From this size a result is in recycled memory. malloc gives back the pages of many that are freed together.
 RECYCLED_BYTES = 16 * 1024
 SPAN_BYTES, TASK_STRUCT_BYTES = sizeof(Span), sizeof(Task)
@@ -119,9 +121,12 @@ def new_result(request: Request, column: ColumnPlan, number: int, sizes: Any, ou
 def add_tasks(request: Request, column: ColumnPlan, rows: int, count: int, length: int, items: int) -> bool:
     """For the result that was made last, which has room for so many items. False without memory."""
     step, role = target_bytes(column), column.role
-    request.work += items * step + count * ROW_WORK
-    pieces = imax(udiv(items * step, TASK_BYTES), ceil_div(count, TASK_ROWS))
-    stretch = ceil_div(count, pieces)
+    cost = items * step * (STRIDED_WORK if column.source.strided else 1)
+    request.work += cost + count * ROW_WORK
+    stretch = ceil_div(count, imax(udiv(cost, TASK_BYTES), ceil_div(count, TASK_ROWS)))
+    # A row of several parts is over TASK_BYTES long, so `stretch` is then 1.
+    parts = imax(udiv(step, 2 * TASK_BYTES), 1) if role == ROWS and not column.source.strided else 1
+    pieces = ceil_div(count, stretch) * parts
     if request.used + pieces > request.room:
         request.room = 2 * (request.used + pieces)
         grown = realloc(request.tasks, request.room * TASK_STRUCT_BYTES)
@@ -129,12 +134,13 @@ def add_tasks(request: Request, column: ColumnPlan, rows: int, count: int, lengt
             return False
         request.tasks = grown
     for first in range(0, count, stretch):
-        task = as_task(request.tasks)[request.used]
-        task.column, task.count, task.length = column, imin(stretch, count - first), length
-        task.rows = rows + first * (8 if role == ROWS else SPAN_BYTES)
-        request.used += 1
-        earlier = first * length if role <= MASK else as_span(task.rows).before - as_span(rows).before
-        task.target = request.address + earlier * step
+        for part in range(parts):
+            task = as_task(request.tasks)[request.used]
+            task.column, task.count, task.length = column, imin(stretch, count - first), length
+            task.rows, task.part, task.parts = rows + first * (8 if role == ROWS else SPAN_BYTES), part, parts
+            request.used += 1
+            earlier = first * length if role <= MASK else as_span(task.rows).before - as_span(rows).before
+            task.target = request.address + earlier * step
     return True
 
 

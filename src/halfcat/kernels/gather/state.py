@@ -65,4 +65,8 @@ class Span(Structure):
 class Task(Structure):
     """``count`` rows of one column of one batch. ``rows`` is where their indices or Spans are."""
 
-    _fields_ = (("column", POINTER(ColumnPlan)), *words("rows", "count", "target", "length", "flags"))
+    _fields_ = (
+        ("column", POINTER(ColumnPlan)),
+        *words("rows", "count", "target", "length", "flags"),
+        *words("part", "parts"),  # a long row is shared among several tasks
+    )

@@ -9,7 +9,7 @@ from llvmlite import ir
 from halfcat.core.table import WIDTH_MASK
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to, primitive, words_at
-from halfcat.jit.system import extern, imin, memcpy, prefetch, select, udiv
+from halfcat.jit.system import ceil_div, extern, imin, memcpy, select, udiv
 from halfcat.kernels.cpu.copy.streams import move_line
 from halfcat.kernels.gather.items import (
     SMALL_ELEMENTS,
@@ -134,10 +134,10 @@ def _element_gatherer(element: Any) -> Any:
 
     @compiled
     def gather_elements(target: int, starts: Any, count: int, offsets: Any, elements: int) -> None:
-        for i in range(count):
-            item, start = at(target + i * elements * width), starts[i]
-            for k in range(elements):
-                item[k] = at(start + offsets[k])[0]
+        for k in range(elements):
+            place, offset = target + k * width, offsets[k]
+            for i in range(count):
+                at(place + i * elements * width)[0] = at(starts[i] + offset)[0]
 
     return gather_elements
 
@@ -166,13 +166,8 @@ def fill_by_elements(task: Task, copy: ItemCopy) -> int:
     for first in range(0, task.count, stretch):
         count, target = imin(stretch, task.count - first), task.target + first * target_bytes(column)
         to, starts = stage if column.convert else target, words_at(address_of(copy.starts) + 8 * first)
-        if reach <= STAGED_ROW_BYTES:
-            for i in range(count):
-                fetch(starts[i] + low, reach)
-        else:
-            for k in range(elements):
-                for i in range(count):
-                    prefetch(starts[i] + offsets[k])
+        for i in range(count if reach <= STAGED_ROW_BYTES else 0):
+            fetch(starts[i] + low, reach)
         if width == 1:
             _gather_1(to, starts, count, offsets, elements)
         elif width == 2:
@@ -192,6 +187,19 @@ def fill_one_by_one(task: Task, copy: ItemCopy) -> int:
     for i in range(task.count):
         flags |= copy_item(task.column, copy, task.target + i * target_bytes(task.column), copy.starts[i])
     return flags
+
+
+@compiled
+def fill_part(task: Task) -> int:
+    """One of the equal parts of a row-major row."""
+    column, elements = task.column, task.column.source.elements
+    size, width = ceil_div(elements, task.parts), column.source.dtype_code & WIDTH_MASK
+    first = imin(task.part * size, elements)
+    target, start = task.target + first * (column.dtype_code & WIDTH_MASK), address_of_row(task, 0)
+    if column.convert:
+        return convert(column, target, start + first * width, imin(size, elements - first))
+    memcpy(target, start + first * width, imin(size, elements - first) * width)
+    return 0
 
 
 @compiled
@@ -218,6 +226,9 @@ def fill_ragged(task: Task, copy: ItemCopy) -> int:
 def gather_task(tasks: int, number: int) -> int:
     task, copy = as_task(tasks)[number], new_item_copy()
     column = task.column
+    if task.parts > 1:
+        task.flags = fill_part(task)
+        return 0
     if has_small_items(column):
         find_runs(task, copy)
         task.flags = fill_by_elements(task, copy)
@@ -236,9 +247,9 @@ def gather_task(tasks: int, number: int) -> int:
 @compiled
 def request_pages(tasks: int, number: int) -> int:
     """Have the system start reading the task's rows from their files, all at once and no more than them."""
-    copy = new_item_copy()
-    find_runs(as_task(tasks)[number], copy)
-    for i in range(copy.count):
+    task, copy = as_task(tasks)[number], new_item_copy()
+    find_runs(task, copy)
+    for i in range(0 if task.part else copy.count):
         if copy.sizes[i]:
             advise(copy.starts[i] & -PAGE, copy.sizes[i] + (copy.starts[i] & PAGE - 1), WILL_NEED)
     return 0

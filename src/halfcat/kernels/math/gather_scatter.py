@@ -36,7 +36,7 @@ AHEAD = 16
 #: The same for whole rows: the bytes that are on their way at a time, and the most of one row.
 IN_FLIGHT_BYTES, FETCHED_BYTES = 12 * 1024, 2048
 #: Rows that lie within this many bytes are not asked for.
-NEAR_BYTES = 256 * 1024
+NEAR_BYTES = 1024 * 1024
 #: Places spread over more bytes than this are asked for ahead of time, STRETCH entries at once.
 CACHED_BYTES, STRETCH = 8 * 1024 * 1024, 32
 #: Elements that are checked and moved in one turn of a loop.
@@ -176,10 +176,10 @@ def visitor(act: Any, head: Any = None, plain: int = SOURCE, indexed: int = TARG
 
 @compiled
 def fetch(address: int, nbytes: int) -> None:
-    """Start loading every cache line of a run of bytes."""
-    prefetch(address)
-    for line in range(CACHE_LINE, nbytes + (address & CACHE_LINE - 1), CACHE_LINE):
+    """Start loading every cache line of a run of bytes. No branch depends on the address."""
+    for line in range(0, nbytes - 1, CACHE_LINE):
         prefetch(address + line)
+    prefetch(address + nbytes - 1)
 
 
 def row_visitor(act: Any, is_run: bool = False, size: int = 0) -> Any:
@@ -197,7 +197,7 @@ def row_visitor(act: Any, is_run: bool = False, size: int = 0) -> Any:
         to, target_row, target_col, target_jump = target.at, target.row, target.col, target.jump
         start, source_row, source_col, source_jump = source.at, source.row, source.col, source.jump
         base, jump = (start, source_jump) if source_jump else (to, target_jump)
-        span = imin(count, FETCHED_BYTES) if is_run and not size else 1
+        span = imin(count, FETCHED_BYTES) if is_run and not 0 < size <= 16 else 1
         ahead = imin(udiv(IN_FLIGHT_BYTES, span + CACHE_LINE), known)
         is_far = step and extent * abs(jump) > NEAR_BYTES
         for row in range(ahead if is_far else 0):
@@ -231,8 +231,8 @@ def _long_run(target: int, source: int, nbytes: int, target_step: int, source_st
     move_line(target + nbytes - CACHE_LINE, source + nbytes - CACHE_LINE)
 
 
-_rows_of_2, _rows_of_4, _rows_of_8, _short_rows = (
-    row_visitor(_short_run, True, size) for size in (2, 4, 8, 0)
+_rows_of_2, _rows_of_4, _rows_of_8, _rows_of_16, _rows_of_32, _short_rows = (
+    row_visitor(_short_run, True, size) for size in (2, 4, 8, 16, 32, 0)
 )
 _long_rows = row_visitor(_long_run, True)
 
@@ -246,6 +246,10 @@ def move_rows(block: LoopBlock, nbytes: int, known: int) -> int:
         return _rows_of_4(block, nbytes, known)
     if nbytes == 8:
         return _rows_of_8(block, nbytes, known)
+    if nbytes == 16:
+        return _rows_of_16(block, nbytes, known)
+    if nbytes == 32:
+        return _rows_of_32(block, nbytes, known)
     return _short_rows(block, nbytes, known) if nbytes <= 2 * CACHE_LINE else _long_rows(block, nbytes, known)
 
 
