@@ -89,8 +89,11 @@ def _update_row(variant: Variant) -> Any:
 
     @primitive
     def update_row(builder: ir.IRBuilder, totals: Any, cols: Any, *row: Any) -> None:
-        """It leaves ``totals`` cleared. ``position`` is that of the row's first element."""
-        weights, firsts, seconds, coefficients, position, key = row
+        """The gradient is at ``dense``, or if that is 0 in ``totals``, which are left cleared.
+
+        ``position`` is that of the row's first element.
+        """
+        dense, weights, firsts, seconds, coefficients, position, key = row
 
         def everywhere(scalar: ir.Value, lanes: int = LANES) -> Vector:
             return Vector(builder, repeated(builder, scalar, lanes))
@@ -98,25 +101,30 @@ def _update_row(variant: Variant) -> Any:
         numbers = (offset(builder, coefficients, i, 4) for i in range(len(Coefficients._fields)))
         c = Coefficients(*(everywhere(load(builder, number, FLOAT)) for number in numbers))
 
-        def gradients() -> Iterator[tuple[Span, Vector, Vector]]:
+        def gradients(*, clears: bool) -> Iterator[tuple[Span, Vector, Vector]]:
             for span in spans(builder, cols, LANES):
+                total = Variable(builder, splat(floats(LANES), 0.0))
+                with builder.if_else(builder.icmp_signed("!=", dense, WORD(0))) as (given, summed):
+                    with given:
+                        total.set(_widened(span, dense, variant.grad_kind))
+                    with summed:
+                        total.set(_total(builder, totals, span))
+                        if clears:
+                            _clear(builder, totals, span)
                 weight = Vector(builder, _widened(span, weights, kind))
-                yield (
-                    span,
-                    weight,
-                    rules.gradient(variant, c, weight.like(_total(builder, totals, span)), weight),
-                )
+                yield span, weight, rules.gradient(variant, c, weight.like(total.get()), weight)
 
         first = second = None
         if variant.rowwise:
             sums = Variable(builder, splat(floats(LANES), 0.0))
-            for _, _, grad in gradients():  # it is zero past the end of the row
+            for _, _, grad in gradients(clears=False):  # it is zero past the end of the row
                 sums.set((grad.like(sums.get()) + grad * grad).value)
             mean = rules.mean_square(Vector(builder, sums.get()), everywhere(builder.sitofp(cols, FLOAT), 1))
             square = everywhere(builder.extract_element(mean.value, INT32(0)))
             second = everywhere(load(builder, seconds, FLOAT))
-        for span, weight, grad in gradients():
-            _clear(builder, totals, span)
+        start = everywhere(builder.trunc(position, INT32))
+        counter = Variable(builder, (start + ir.Constant(integers(4, LANES), [*range(LANES)])).value)
+        for span, weight, grad in gradients(clears=True):
             if rule.has_first:
                 first = grad.like(_widened(span, firsts, FLOAT32))
             if not variant.rowwise:
@@ -124,8 +132,8 @@ def _update_row(variant: Variant) -> Any:
                 second = grad.like(_widened(span, seconds, FLOAT32)) if rule.has_second else None
             weight, *moments = rules.updated(ON_VECTORS, variant, c, weight, grad, square, first, second)
             if variant.stochastic:
-                start = everywhere(builder.trunc(builder.add(position, span.start), INT32))
-                positions = start + start.like(ir.Constant(integers(4, LANES), [*range(LANES)]))
+                positions = start.like(counter.get())
+                counter.set((positions + LANES).value)
                 keys = everywhere(builder.trunc(key, INT32))
                 weight = rules.round_stochastically(ON_VECTORS, weight, kind, positions, keys)
             span.store(weights, narrow(builder, weight.value, kind))
@@ -161,10 +169,9 @@ def update_unit(*options: Any) -> list[Any]:
         ahead = imin(ceil_div(COLS_AHEAD, cols), MAX_ROWS_AHEAD)
         clear_totals(totals, cols)
         for segment in range(begin, end):
-            row, length = segment, cols
+            row, length, dense = segment, cols, 0
             if p.is_dense:
-                length = imin(cols, p.elements - row * cols)
-                add_entry(totals, p.values + row * entry_bytes, length)
+                length, dense = imin(cols, p.elements - row * cols), p.values + row * entry_bytes
             else:
                 row = entries[starts[segment]] >> shift
                 later = entries[starts[imin(segment + ahead, end - 1)]] >> shift
@@ -181,7 +188,9 @@ def update_unit(*options: Any) -> list[Any]:
                         add_entry(totals, p.values + ((entries[i] & mask) - split) * entry_bytes, cols)
             at = row * cols
             seconds, numbers = second + 4 * second_cols * row, address_of(p.coefficients)
-            update_row(totals, length, weight + width * at, first + 4 * at, seconds, numbers, at, p.key)
+            update_row(
+                totals, length, dense, weight + width * at, first + 4 * at, seconds, numbers, at, p.key
+            )
         return 0
 
     return [kernel]
