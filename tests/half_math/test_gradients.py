@@ -73,6 +73,12 @@ def test_second_derivatives(name):
     np.testing.assert_allclose(*results, atol=0.01 * abs(results[1]).max())
 
 
+def test_a_mixed_derivative_by_nested_transforms():
+    x, y = tensor(X, "float16"), tensor(Y, "float16")
+    slope = torch.func.grad(lambda x, y: hc.math.sum(hc.math.mul(hc.math.mul(x, y), x)))
+    assert torch.func.grad(lambda y: slope(x, y).sum())(y).tolist() == (2 * X).tolist()
+
+
 def test_zero_vectors_have_gradients_of_zero():
     x = torch.zeros(2, 3, dtype=torch.float16, requires_grad=True)
     (hc.math.norm(x) + hc.math.std(x) + hc.math.normalize(x).sum()).backward()

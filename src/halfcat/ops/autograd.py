@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from halfcat.backends.base import Backend
-from halfcat.backends.torch.internals import in_forward_ad
+from halfcat.backends.torch.internals import MODE_TESTS, in_forward_ad
 from halfcat.dispatch import Arguments, call
 from halfcat.ops.math import MathOperation, first_half, needs_of
 
@@ -68,8 +68,9 @@ def recorded(operation: MathOperation, backend: Backend, out: Any, args: Argumen
     operands = {name: named[name] for name in operation.derivatives if isinstance(named[name], Tensor)}
     if not all(type(x) in backend.plain_types and x.is_floating_point() for x in operands.values()):
         return None
-    derivatives = [operation.derivatives[name] for name, x in operands.items() if x.requires_grad]
-    needed = {name for derivative in derivatives for name in needs_of(derivative)}
+    # Under nested transforms, `requires_grad` speaks only for the innermost.
+    wanted = [name for name, x in operands.items() if x.requires_grad or MODE_TESTS.is_transformed()]
+    needed = {need for name in wanted for need in needs_of(operation.derivatives[name])}
     # The backward pass needs an input as it is now, and not as `out` will leave it.
     args = tuple(
         x.clone() if x is out and x is not None and name in needed else x for name, x in named.items()
