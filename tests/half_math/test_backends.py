@@ -199,6 +199,55 @@ def test_transforms_see_the_call():
         assert_same(function(x), expected)
 
 
+BATCHED = {
+    "alpha": lambda x, y: hc.math.add(x, y, alpha=0.1),
+    "number first": lambda x, y: hc.math.sub(0.1, x),
+    "lower rank": lambda x, y: hc.math.mul(x[0, 0], y),
+    "clamp": lambda x, y: hc.math.clamp(y, x[0]),
+    "comparison": lambda x, y: hc.math.lt(x, y),
+    "sum of all": lambda x, y: hc.math.sum(x),
+    "std": lambda x, y: hc.math.std(x, -1, keepdim=True, dtype=torch.float32),
+}
+
+
+@pytest.mark.parametrize("name", BATCHED)
+@pytest.mark.parametrize("dims", [(0, 0), (2, None), (1, 2)])
+def test_vmap_reaches_the_kernels(name, dims, math_kernels):
+    x, y = torch.randint(-99, 99, (2, 2, 3, 3, 3), generator=torch.Generator().manual_seed(0)).half()
+    function = BATCHED[name]
+
+    def looped(x, y):
+        others = [y[0]] * 3 if dims[1] is None else y.unbind(dims[1])
+        return torch.stack([*map(function, x.unbind(dims[0]), others)])
+
+    def mapped(x, y):
+        return torch.vmap(function, dims)(x, y[0] if dims[1] is None else y).contiguous()
+
+    assert_same(mapped(x[0], y[0]), looped(x[0], y[0]))
+    assert_same(torch.vmap(mapped, (0, None))(x, y[0]), torch.stack([looped(each, y[0]) for each in x]))
+
+
+def test_vmap_over_samples_of_rank_0():
+    x, y = Torch.array(X), Torch.array(Y, "float32")
+    assert_same(torch.vmap(hc.math.mul)(x, y[:, 0]), x * y[:, :1].half())
+    assert_same(torch.vmap(hc.math.sum)(x[0]), x[0])
+
+
+def test_gradients_flow_through_vmap():
+    def loss(m, x, w):
+        return m.sum(m.mul(m.sub(x, w, alpha=3), w))
+
+    x, w = Torch.array(X), Torch.array(Y[0])
+    results = []
+    for m in (hc.math, torch):
+        mapped, leaf = torch.vmap(partial(loss, m), (0, None)), x.clone().requires_grad_()
+        per_sample = torch.vmap(torch.func.grad(partial(loss, m), 1), (0, None))(x, w)
+        of_total = torch.func.grad(lambda w, mapped=mapped: mapped(x, w).sum())(w)
+        results.append((per_sample, of_total, *torch.autograd.grad(mapped(leaf, w).sum(), leaf)))
+    for got, expected in zip(*results, strict=True):
+        assert_same(got.contiguous(), expected.contiguous())
+
+
 def test_numbers_may_be_symbols_under_dynamic_shapes():
     def function(x, dim, factor):
         return hc.math.std(hc.math.mul(x, factor)), hc.math.var(x, dim), hc.math.div(x, x.shape[0])

@@ -186,6 +186,15 @@ class Elementwise(MathOperation):
             # Some of ml_dtypes' functions give float32.
             return backend.astype(result, dtype) if self.rounds and result.dtype != dtype else result
 
+    def over_batch(self, args: list[Any], batched: list[bool]) -> Arguments | None:
+        ranks = [x.ndim - has for x, has in zip(args, batched, strict=True) if _is_array(x)]
+        if 0 in ranks and len({x.dtype for x in args if _is_array(x)}) > 1:  # rank 0 promotes in its own way
+            return None
+        return tuple(
+            x[(slice(None), *[None] * (max(ranks) + 1 - x.ndim))] if has else x
+            for x, has in zip(args, batched, strict=True)
+        )
+
     def gradient(self, name: str, grad: Any, values: Mapping[str, Any]) -> Any:
         """A derivative gives the result's shape, which is summed here over the axes that were broadcast."""
         return summed_to(super().gradient(name, grad, values), values["shape"])

@@ -175,6 +175,13 @@ class MathOperation(KernelOperation):
     def compute(self, backend: Backend, args: Arguments) -> Any:
         """The result of normalized arguments by the library's functions, rounded once."""
 
+    def over_batch(self, args: list[Any], batched: list[bool]) -> Arguments | None:
+        """The arguments of one call for all the samples of a ``vmap``, or None.
+
+        The ``batched`` ones have the samples on dim 0, and so must the result.
+        """
+        return None
+
     def without_kernels(self, backend: Backend, out: Any, args: Arguments, status: int) -> Any:
         """Halves get the operation's own derivatives on this path too, and the kernels if a mode allows."""
         result = None

@@ -4,6 +4,7 @@ A mode is off while it handles an operation. The alternative is a dozen of torch
 """
 
 import json
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,14 +48,19 @@ for _name, _rest, _function in (
     torch.library.register_fake(_name, _function)
 
 
+def _on_whole_batch(operation: MathOperation, args: list[Any], batched: list[bool]) -> Any:
+    whole = operation.over_batch(args, batched)
+    return None if whole is None else call(operation, TORCH, None, whole)
+
+
 def through_modes(operation: MathOperation, out: Any, args: Arguments) -> Any:
     """The result of normalized arguments, or None if it takes torch's own operations."""
+    modes = internals.MODE_TESTS
+    if modes.is_transformed():
+        return internals.under_vmap(partial(_on_whole_batch, operation), args) if out is None else None
     tensors = [x for x in args if isinstance(x, Tensor)]
     touched = tensors if out is None else [*tensors, out]
     if internals.in_forward_ad() or not all(TORCH.is_eager(x) and x.is_cpu for x in touched):
-        return None
-    modes = internals.MODE_TESTS
-    if modes.is_transformed():
         return None
     if modes.has_dispatch_mode():
         if isinstance(operation, Composite) or TORCH.needs_gradient(touched) or complex in map(type, args):

@@ -105,6 +105,10 @@ class Reduction(MathOperation):
             return function(x, axis=axes, keepdims=keepdim, **options)
         return function(x, dim=axes_or_all(axes, x.shape), keepdim=keepdim, **options)
 
+    def over_batch(self, args: list[Any], batched: list[bool]) -> Arguments | None:
+        axes = tuple(d + 1 for d in axes_or_all(args[1], args[0].shape[1:]))
+        return (args[0], axes, *args[2:]) if axes else None
+
     def merged(self, backend: Backend, arrays: Sequence[Any], args: Arguments) -> Any:
         """The result for the pieces of an input that is cut on a reduced axis. ``args`` follow the input."""
         with backend.quietly():

@@ -86,6 +86,30 @@ def hides_values() -> bool:
     return bool(MODE_TESTS.has_dispatch_mode() or MODE_TESTS.is_transformed() or MODE_TESTS.is_jit_tracing())
 
 
+def under_vmap(function: Callable[[list[Any], list[bool]], Any], args: tuple[Any, ...]) -> Any:
+    """Call ``function`` outside the innermost transform, if that is a ``vmap`` over some of ``args``.
+
+    It gets the arguments and which of them are batched. Those have the samples on dim 0, as has its result.
+    Returns None if it does, or is not called.
+    """
+    try:
+        private = torch._C._functorch
+        level, wrap = private.current_level(), private._add_batch_dim
+        pairs = [private._unwrap_batched(x, level) if torch.is_tensor(x) else (x, None) for x in args]
+        # A level below -1 is that of a finished transform, whose tensor may still hold a batch of this one.
+        is_stale = any(torch.is_tensor(x) and private.maybe_get_level(x) < -1 for x, _ in pairs)
+        if is_stale or all(dim is None for _, dim in pairs):
+            return None
+        enter, layer = private.push_dynamic_layer_stack, private.pop_dynamic_layer_stack()
+    except (AttributeError, TypeError, RuntimeError):
+        return None
+    try:
+        result = function([x.movedim(d, 0) if d else x for x, d in pairs], [d is not None for _, d in pairs])
+    finally:
+        enter(layer)
+    return None if result is None else wrap(result, 0, level)
+
+
 def original(name: str) -> Any:
     """A function of torch's own, even if the program has assigned one of halfcat's to its name."""
     return getattr(getattr(torch._C, "_VariableFunctions", torch), name)
