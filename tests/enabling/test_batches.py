@@ -116,7 +116,7 @@ def test_a_copy_of_torchs_table_of_functions_can_be_pickled():
 @pytest.mark.parametrize(
     "indices", [[-1, 3], Y[:3], Y.numpy()[:3], Y[:6].view(3, 2), [[0, 1], [2, 3]], Y[3], []]
 )
-def test_what_a_batch_sampler_may_give(indices):
+def test_what_a_batch_sampler_may_give(indices, any_path):
     check(TensorDataset(X, Y), batch_size=1, shuffle=False, batch_sampler=[indices])
 
 

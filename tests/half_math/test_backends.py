@@ -60,7 +60,8 @@ def outcome(name, backend, dtype, namespace=hc.math):
 
 
 def test_the_public_names():
-    assert set(hc.math.__all__) == {name for name in CALLS if hasattr(torch, name)} | {"astype", "normalize"}
+    not_in_torch = {"astype", "nearest", "normalize"}
+    assert set(hc.math.__all__) == {name for name in CALLS if hasattr(torch, name)} | not_in_torch
 
 
 @pytest.mark.parametrize("name", CALLS)

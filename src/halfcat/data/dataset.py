@@ -65,10 +65,11 @@ class ArrayDataset:
 
     @untraced
     def __getitems__(self, indices: Any) -> Any:
-        if type(self) is not ArrayDataset and overrides_getitem(self):
-            return [self[index] for index in indices]
+        is_overridden = type(self) is not ArrayDataset and overrides_getitem(self)
         # Checked now: a worker may read the samples as it pickles them, where an error would be lost.
-        return UnreadSamples(self, checked_rows(_as_index(indices), len(self)))
+        if is_overridden or (rows := checked_rows(_as_index(indices), len(self))).ndim != 1:
+            return [self[index] for index in indices]
+        return UnreadSamples(self, rows)
 
     @cached_property
     def _unbatched(self) -> Gather:
