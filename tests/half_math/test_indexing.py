@@ -133,6 +133,16 @@ def test_many_places_are_added_up_by_buckets(shape, share):
         hc.math.scatter_add(expected, dim, index, terms)
 
 
+def test_short_inner_axes_around_long_ones(backend):
+    """The blocks are cut from the long axes, and the short ones are walked first."""
+    rng = np.random.default_rng(14)
+    x, index = small_integers(rng, (3, 700, 9, 2, 3)), rng.integers(0, 9, (3, 700, 4, 2, 3))
+    given, picks = backend.array(x), backend.array(index, "int64")
+    assert_same(hc.math.gather(given, 2, picks), backend.array(np.take_along_axis(x, index, 2)))
+    np.put_along_axis(x, index, 5, 2)
+    assert_same(hc.math.scatter(given, 2, picks, 5), backend.array(x))
+
+
 def test_values_that_only_move_or_stay_keep_their_bits(backend, half):
     x, order = (
         in_backend(backend, EVERY_PATTERN.view(half)),

@@ -263,7 +263,7 @@ def is_out(job: Call, view: View) -> bool:
 @compiled
 def open_iterator(iterator: TensorIterator, rank: int, sizes: Any) -> None:
     iterator.rank, iterator.staged, iterator.flat, iterator.width = 0, 0, 0, 2
-    iterator.origin.stream = 0
+    iterator.origin.stream = iterator.nested = 0
     for slot in range(OPERANDS):
         iterator.widths[slot] = 2
     for k in range(rank):

@@ -25,6 +25,8 @@ STAGED_ELEMENTS = 8 * 1024
 THREAD_WORK = 96 * 1024
 #: An axis shorter than this is a poor inner loop: the kernel's call would cost more than its work.
 SHORT = 8
+#: Elements of the target that are closer than this are likely to share a cache line or its neighbour.
+SHARING_BYTES = 128
 #: Selects axes: all, those on which the target moves, or those on which it does not.
 EVERY, KEPT, REDUCED = range(3)
 
@@ -59,6 +61,7 @@ class TensorIterator(Structure):
         *words("flat"),  # nonzero if, once staged, the rows of every operand follow one another
         *words("width"),  # of the target's elements
         ("widths", c_int64 * OPERANDS),  # of the inputs' elements
+        *words("nested"),  # how many axes after the first two are walked before those two
         *words("cells", "batch"),  # blocks in all, and in a task
         ("status", Atomic),
         ("origin", LoopBlock),
@@ -186,7 +189,9 @@ def locate(iterator: TensorIterator, start: LoopBlock, block: LoopBlock, cell: i
         operand = block.operands[slot]
         operand.at, operand.jump = start.operands[slot].at, start.operands[slot].jump
         operand.col, operand.row = iterator.axes[0].steps[slot], iterator.axes[1].steps[slot]
-    for k in range(iterator.rank):
+    nested = iterator.nested
+    for turn in range(iterator.rank):
+        k = turn + 2 if turn < nested else turn - nested if turn < nested + 2 else turn
         axis, first = iterator.axes[k], 0
         if is_among(axis, which):
             if cell:
@@ -288,6 +293,11 @@ the_walk = symbol("halfcat_walk")
 def run(iterator: TensorIterator, kernel: int, cost: int) -> int:
     """Run a kernel, which takes ``cost`` times as long as an addition, on every block of a tiled iterator."""
     iterator.kernel, iterator.cells, iterator.status[0] = kernel, count_cells(iterator, EVERY), OK
+    # Blocks that share the target's cache lines follow one another, on one thread and while those are cached.
+    k = 2
+    while k < iterator.rank and abs(iterator.axes[k].steps[TARGET]) < SHARING_BYTES:
+        k += 1
+    iterator.nested = k - 2
     failed = run_parallel(
         the_walk(), address_of(iterator), ceil_div(iterator.cells, iterator.batch), iterator.elements * cost
     )
