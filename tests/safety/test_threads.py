@@ -11,10 +11,10 @@ import torch
 from support import as_numpy, run_python
 
 import halfcat as hc
-from halfcat.runtime import control, cores
+from halfcat.runtime import control, limits
 
 needs_two_cores = pytest.mark.skipif(
-    sys.platform != "linux" or cores.usable(set()) < 2, reason="needs Linux and two cores"
+    sys.platform != "linux" or limits.usable(set()) < 2, reason="needs Linux and two cores"
 )
 
 
@@ -237,8 +237,8 @@ def test_a_cpu_quota_limits_the_threads(version, root, files, expected, tmp_path
     for name, text in files.items():
         (tmp_path / "fs" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "fs" / name).write_text(text + "\n")
-    monkeypatch.setattr(cores, "PROCESS", tmp_path)
-    monkeypatch.setattr(cores, "quota", cores.quota.__wrapped__)
+    monkeypatch.setattr(limits, "PROCESS", tmp_path)
+    monkeypatch.setattr(limits, "quota", limits.quota.__wrapped__)
     monkeypatch.setattr(os, "sched_getaffinity", lambda process: set(range(64)))
     monkeypatch.setattr(torch, "get_num_threads", lambda: 64)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
@@ -259,8 +259,8 @@ def test_a_containers_memory_limits_what_is_kept(mount, name, tmp_path, monkeypa
     (tmp_path / "job").mkdir()
     (tmp_path / name).write_text("40000000\n"), (tmp_path / "job" / name).write_text("max\n")
     with monkeypatch.context() as patch:
-        patch.setattr(cores, "PROCESS", tmp_path)
-        patch.setattr(cores, "memory", cores.memory.__wrapped__)
+        patch.setattr(limits, "PROCESS", tmp_path)
+        patch.setattr(limits, "memory", limits.memory.__wrapped__)
         with hc.options(delegate=False):
             results = [hc.cat([np.ones(1 << 20)]) for _ in range(4)]
             del results
@@ -270,7 +270,7 @@ def test_a_containers_memory_limits_what_is_kept(mount, name, tmp_path, monkeypa
 
 def test_more_cores_than_the_team_has_room_for(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(cores, "usable", lambda places: 384)
+        patch.setattr(limits, "usable", lambda places: 384)
         patch.setattr(torch, "get_num_threads", lambda: 384)
         limit = control.thread_limit()
     assert control.thread_limit() <= limit == len(control.team.workers)

@@ -26,7 +26,7 @@ from halfcat.jit.system import (
     box,
     clear_error,
     decref,
-    extern,
+    error_is_set,
     free,
     imax,
     imin,
@@ -41,8 +41,6 @@ from halfcat.runtime.state import POOL_SLOTS, POOLED_BYTES
 
 #: A cut's piece is pooled if this many like it, or all that there are, would be. Trades against mappings.
 POOLED_PIECES = 8
-
-error_is_set = extern("PyErr_Occurred")
 
 
 @compiled

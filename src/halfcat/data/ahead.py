@@ -10,7 +10,7 @@ from itertools import chain, islice
 from time import perf_counter, process_time, thread_time
 from typing import Any, NamedTuple
 
-from halfcat.runtime import cores
+from halfcat.runtime import limits
 
 if sys.platform == "linux":
     import resource
@@ -42,7 +42,7 @@ class DiskWatch:
     """
 
     def __init__(self, source_bytes: int, row_bytes: float) -> None:
-        memory = cores.memory() if sys.platform == "linux" else 0
+        memory = limits.memory() if sys.platform == "linux" else 0
         # Reading more than there is reveals that other programs have the memory.
         self._patience = 0 if source_bytes > memory or row_bytes >= WINDOW_BYTES else source_bytes * 1.1
         self.should_request = False
@@ -68,7 +68,7 @@ class _Pace:
     def __init__(self) -> None:
         # OMP_NUM_THREADS does not count: torchrun sets it to 1 for trainers that leave most cores idle.
         allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        self._cores = min(allowed, cores.quota() or allowed)
+        self._cores = min(allowed, limits.quota() or allowed)
         self._averages = [0.0] * 4
 
     def note(self, reading: _Reading, away: float, away_cpu: float) -> None:

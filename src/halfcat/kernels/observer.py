@@ -4,7 +4,7 @@ from typing import Any
 
 from halfcat.jit.compiler import compiled
 from halfcat.jit.structs import address_of, on_stack, pointer_to
-from halfcat.jit.system import as_tuple, box, decref, extern, new_tuple, symbol, unbox
+from halfcat.jit.system import as_tuple, box, decref, error_is_set, extern, new_tuple, symbol, unbox
 from halfcat.kernels.observation import ANYWHERE, Observer, Visit
 from halfcat.runtime.posix import now
 
@@ -13,7 +13,7 @@ NO_ANSWER = -1
 
 the_observer, new_visit, as_visit = symbol("halfcat_observer", Observer), on_stack(Visit), pointer_to(Visit)
 get_local, set_local = extern("PyThread_tss_get"), extern("PyThread_tss_set")
-thread_state, error_is_set = extern("PyGILState_GetThisThreadState"), extern("PyErr_Occurred")
+thread_state = extern("PyGILState_GetThisThreadState")
 ensure_gil, restore_gil = extern("PyGILState_Ensure", 32), extern("PyGILState_Release")
 call_object, call_soon = extern("PyObject_CallObject"), extern("Py_AddPendingCall")
 fetch_error, restore_error = extern("PyErr_Fetch"), extern("PyErr_Restore")

@@ -6,7 +6,7 @@ import sys
 
 from halfcat import settings
 from halfcat.jit.unit import Unit
-from halfcat.runtime import cores, state, torch_probe
+from halfcat.runtime import limits, state, torch_probe
 
 #: What ``start`` links.
 UNITS = (Unit("halfcat.runtime.pool", "pool_unit"), Unit("halfcat.runtime.threads", "threads_unit"))
@@ -23,7 +23,7 @@ _forked = False
 
 def _follow_settings() -> None:
     limit = settings.current.cache_bytes
-    pool.limit = int(cores.memory() * KEPT_SHARE) if limit == settings.AUTOMATIC else limit
+    pool.limit = int(limits.memory() * KEPT_SHARE) if limit == settings.AUTOMATIC else limit
     _trim(pool.limit)
     _set_thread_limit()
 
@@ -81,8 +81,8 @@ def _set_thread_limit() -> None:
     if _forked:  # a forked child is usually one of many workers
         team.limit = 1 if team.follows_torch else settings.current.threads
         return
-    bound = cores.openmp_places()
-    openmp.largest = cores.usable(bound)
+    bound = limits.openmp_places()
+    openmp.largest = limits.usable(bound)
     team.limit = min(openmp.largest, state.MAX_THREADS) if team.follows_torch else settings.current.threads
     team.cpus[:] = [sum(1 << cpu % 64 for cpu in bound if cpu // 64 == i) for i in range(len(team.cpus))]
     team.has_cpus = bool(bound)

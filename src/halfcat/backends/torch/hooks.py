@@ -27,6 +27,7 @@ from halfcat.kernels.cpu.schedule import STREAM_BYTES
 from halfcat.kernels.cpu.state import STREAMED_RUN, Job
 from halfcat.kernels.observer import begin, call_python, end, new_visit, the_observer
 from halfcat.runtime.pool import pooled_bytes
+from halfcat.runtime.posix import start_thread
 
 #: A call on fewer bytes goes straight on to torch.
 LEAST_BYTES = 4096
@@ -50,7 +51,7 @@ class TensorList(Structure):
 as_list, new_list, new_arguments = pointer_to(TensorList), on_stack(TensorList), on_stack(c_int64, ARGUMENTS)
 the_hooks, undefined_tensor = symbol("halfcat_torch_hooks", Hooks), symbol("halfcat_torch_undefined")
 is_profiling_memory = shim("is_profiling_memory", 8)
-run_tasks_nogil, start_thread = extern("halfcat_run_tasks_nogil"), extern("PyThread_start_new_thread")
+run_tasks_nogil = extern("halfcat_run_tasks_nogil")
 nothing = primitive(lambda *_: None)
 VIEW_BYTES = sizeof(View)
 

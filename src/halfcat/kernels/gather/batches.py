@@ -16,6 +16,7 @@ from halfcat.jit.system import (
     ceil_div,
     clear_error,
     decref,
+    error_is_set,
     extern,
     free,
     imax,
@@ -59,7 +60,7 @@ class Request(Structure):
 new_request, as_column, int32_at = on_stack(Request), pointer_to(ColumnPlan), pointer_to(c_int32)
 numpy_calls = symbol("halfcat_numpy_calls", BackendCalls)
 gather_task, request_pages = symbol("halfcat_gather_task"), symbol("halfcat_request_pages")
-run_tasks, realloc, error_is_set = extern("halfcat_run_tasks"), extern("realloc"), extern("PyErr_Occurred")
+run_tasks, realloc = extern("halfcat_run_tasks"), extern("realloc")
 
 
 @compiled

@@ -32,6 +32,7 @@ from halfcat.jit.system import (
     call,
     clear_error,
     decref,
+    error_is_set,
     extern,
     imax,
     imin,
@@ -72,7 +73,7 @@ class Call(Structure):
 
 new_call = on_stack(Call)
 float_type, bool_type, true = symbol("PyFloat_Type"), symbol("PyBool_Type"), symbol("_Py_TrueStruct")
-error_is_set, item_of = extern("PyErr_Occurred"), extern("PyObject_GetItem")
+item_of = extern("PyObject_GetItem")
 
 
 @primitive
