@@ -19,6 +19,7 @@ from halfcat.jit.system import (
     as_tuple,
     call,
     ceil_div,
+    error_is_set,
     extern,
     free,
     imax,
@@ -30,7 +31,7 @@ from halfcat.jit.system import (
     udiv,
     unbox,
 )
-from halfcat.kernels.math.call import Call, as_builtin, error_is_set, float_bits
+from halfcat.kernels.math.call import Call, as_builtin, float_bits
 from halfcat.kernels.math.grouping import (
     SORT_COST,
     Coordinates,
