@@ -6,6 +6,7 @@ several expert ways, the fastest counts. The jobs are in whole_jobs/. Linux only
 
 import compileall
 import os
+import random
 import shutil
 import tempfile
 from importlib import import_module
@@ -48,9 +49,11 @@ def time_job(name: str, job: Job, folder: Path, scale: float, rounds: int, warm:
     runs = {way: [] for way in ways}
     for _ in range(rounds):
         results = {}
-        for way in ways:
+        # In a new order each round: a process is quicker if the one before it has just freed its memory.
+        for way in random.sample(ways, len(ways)):
             results[way], figures = run(name, job, way, folder)
             runs[way].append(figures)
+        for way in ways:
             if not job.agree(results[way], results[job.usual]):
                 raise click.ClickException(
                     f"{name}: {way.label} gives {results[way]:.200}, not {results[job.usual]:.200}"
@@ -94,7 +97,7 @@ def print_ways(timed: dict[Job, dict[Way, Figures]]) -> None:
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(NAMES))
-@click.option("--rounds", default=3, type=click.IntRange(0), help="Runs of each way. 0 only prepares.")
+@click.option("--rounds", default=5, type=click.IntRange(0), help="Runs of each way. 0 only prepares.")
 @click.option(
     "--scale", default=1.0, type=click.FloatRange(0, min_open=True), help="Multiplies the inputs' sizes."
 )

@@ -7,7 +7,7 @@ halfcat declines or fails at goes to torch's function, so an error is always tor
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial, wraps
-from operator import countOf
+from operator import countOf, itemgetter
 from typing import Any
 
 import numpy as np
@@ -96,6 +96,13 @@ def _tensors_of(dataset: Any) -> Sequence[torch.Tensor]:
     return tensors if plain else ()
 
 
+def _picked(chosen: Any, indices: Any) -> Any:
+    """``itemgetter``'s loop is short enough for the cache misses in a long list to overlap."""
+    if isinstance(chosen, np.ndarray | torch.Tensor):
+        return chosen[indices]
+    return list(itemgetter(*indices)(chosen)) if len(indices) > 1 else [chosen[index] for index in indices]
+
+
 def _whole_batch(fetcher: Any, tensors: Sequence[torch.Tensor], indices: Any) -> Any:
     """The batch, read from the tensors with no object for each sample; or None."""
     from halfcat.data import ArrayDataset
@@ -103,9 +110,7 @@ def _whole_batch(fetcher: Any, tensors: Sequence[torch.Tensor], indices: Any) ->
     with suppress(Exception):
         dataset = fetcher.dataset
         while _is_just(dataset, Subset):
-            chosen, dataset = dataset.indices, dataset.dataset
-            is_array = isinstance(chosen, np.ndarray | torch.Tensor)
-            indices = chosen[indices] if is_array else [chosen[index] for index in indices]
+            indices, dataset = _picked(dataset.indices, indices), dataset.dataset
         # The program may replace or resize a tensor between two batches.
         state = [(id(x), x.data_ptr(), x.dtype, x.shape, x.stride()) for x in tensors]
         if vars(fetcher).get("_halfcat_state") != state:
