@@ -116,7 +116,9 @@ def test_a_warm_program_loads_no_llvm_and_maps_no_code_writable(cached):
         with hc.options(delegate=False):
             assert hc.cat([np.ones(2)]).tolist() == [1, 1]
         assert "llvmlite.binding" not in sys.modules
-        assert not [each for each in psutil.Process().memory_maps(grouped=False) if "wx" in each.perms]
+        code, maps = hc.runtime.control.core["take"], psutil.Process().memory_maps(grouped=False)
+        spans = [(range(*(int(end, 16) for end in each.addr.split("-"))), each.perms) for each in maps]
+        assert [perms for span, perms in spans if code in span] == ["r-xp"]
     """)
 
 
